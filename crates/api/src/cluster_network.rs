@@ -1,0 +1,59 @@
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Marline's settings for the whole cluster. The object must be named `default`; without it, every setting
+/// has its default.
+#[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[kube(
+    group = "marline.dev",
+    version = "v1",
+    kind = "ClusterNetwork",
+    category = "marline",
+    doc = "Marline's settings for the whole cluster.",
+    derive = "PartialEq",
+    validation = Rule::new("self.metadata.name == 'default'").message("a ClusterNetwork must be named default"),
+    printcolumn = r#"{"name":"Routing","type":"string","jsonPath":".spec.routing"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterNetworkSpec {
+    /// How pods on different nodes reach each other. `Auto`, the default, leaves the choice to Marline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub routing: Option<Routing>,
+    /// Which parts of Marline run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Parts>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routing {
+    Auto,
+    #[serde(rename = "VXLAN")]
+    Vxlan,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct Parts {
+    /// The pod network. `Auto`, the default, stays off on a node that has another CNI configuration.
+    /// The node label `marline.dev/pod-network` overrides this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_network: Option<Switch>,
+    /// The Service proxy. `Auto`, the default, stays off on a node where kube-proxy runs.
+    /// The node label `marline.dev/services` overrides this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub services: Option<Switch>,
+    /// Allocating and announcing LoadBalancer addresses. `Auto`, the default, stays off while MetalLB's
+    /// controller runs. The node label `marline.dev/load-balancer` overrides this for announcing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load_balancer: Option<Switch>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Switch {
+    #[default]
+    Auto,
+    Enabled,
+    Disabled,
+}

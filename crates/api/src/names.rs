@@ -1,0 +1,41 @@
+//! Names and ports that users, manifests and other programs rely on.
+
+/// The namespace that Marline is installed in.
+pub const NAMESPACE: &str = "marline-system";
+/// The name of the one `ClusterNetwork` that is read.
+pub const CLUSTER_NETWORK: &str = "default";
+/// The Lease that the leading controller holds.
+pub const CONTROLLER_LEASE: &str = "marline-controller";
+/// The Secret with the heartbeat keys. Agents accept every entry of it.
+pub const HEARTBEAT_SECRET: &str = "marline-heartbeat";
+/// The entry of [`HEARTBEAT_SECRET`] that agents sign with.
+pub const HEARTBEAT_SIGNING_KEY: &str = "key";
+
+/// The `loadBalancerClass` that Marline serves, besides Services with none.
+pub const LOAD_BALANCER_CLASS: &str = "marline.dev/load-balancer";
+/// Service annotation: take addresses from this pool.
+pub const POOL_ANNOTATION: &str = "marline.dev/pool";
+/// Service annotation: take exactly these addresses, separated by commas.
+pub const ADDRESSES_ANNOTATION: &str = "marline.dev/addresses";
+/// Service annotation that the controller writes: the pool that the addresses came from.
+pub const ASSIGNED_POOL_ANNOTATION: &str = "marline.dev/assigned-pool";
+/// Service condition that says whether the Service has its addresses, or why not.
+pub const ASSIGNED_CONDITION: &str = "marline.dev/AddressAssigned";
+
+/// UDP port of the tunnel between nodes.
+pub const VXLAN_PORT: u16 = 4789;
+/// UDP port of the heartbeats between agents.
+pub const HEARTBEAT_PORT: u16 = 7964;
+/// TCP port of the agent's health checks.
+pub const AGENT_HEALTH_PORT: u16 = 7965;
+/// TCP port of the controller's health checks.
+pub const CONTROLLER_HEALTH_PORT: u16 = 7966;
+
+/// Where a node keeps what must outlast a reboot.
+pub const STATE_DIR: &str = "/var/lib/marline";
+/// Where a node keeps the agent's socket.
+pub const RUN_DIR: &str = "/run/marline";
+/// Where container runtimes look for CNI plugins.
+pub const CNI_BIN_DIR: &str = "/opt/cni/bin";
+/// Where container runtimes look for CNI configuration.
+pub const CNI_CONF_DIR: &str = "/etc/cni/net.d";

@@ -1,0 +1,37 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Empty: a node's settings are in the `ClusterNetwork` and in the Node's labels.
+#[derive(CustomResource, JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[kube(
+    group = "marline.dev",
+    version = "v1",
+    kind = "MarlineNode",
+    category = "marline",
+    doc = "What Marline does on the Node of the same name. That node's agent writes it.",
+    status = "MarlineNodeStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Pod-Network","type":"string","jsonPath":".status.conditions[?(@.type==\"PodNetwork\")].reason"}"#,
+    printcolumn = r#"{"name":"Services","type":"string","jsonPath":".status.conditions[?(@.type==\"Services\")].reason"}"#,
+    printcolumn = r#"{"name":"Load-Balancer","type":"string","jsonPath":".status.conditions[?(@.type==\"LoadBalancer\")].reason"}"#,
+    printcolumn = r#"{"name":"Holds","type":"string","jsonPath":".status.heldAddresses"}"#,
+    printcolumn = r#"{"name":"Version","type":"string","priority":1,"jsonPath":".status.version"}"#
+)]
+pub struct MarlineNodeSpec {}
+
+/// The agent's last report. It stays as it was while the node cannot reach the API server.
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct MarlineNodeStatus {
+    /// The agent's version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The LoadBalancer addresses that this node answers ARP and NDP for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_addresses: Vec<String>,
+    /// `PodNetwork`, `Services` and `LoadBalancer` say whether each part runs here, or why not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+}

@@ -1,0 +1,49 @@
+//! Every decision that Marline makes: objects in, wanted state out.
+//!
+//! Nothing here does I/O, reads a clock or draws a random number. Kubernetes objects become compact forms at
+//! the edge, and the rest works on those.
+
+pub mod balancer;
+pub mod election;
+pub mod net;
+pub mod node;
+pub mod parts;
+pub mod pods;
+pub mod services;
+
+/// An object's name, as `namespace/name` if it has a namespace.
+pub type Name = std::sync::Arc<str>;
+
+/// The SHA-256 digest of `bytes`.
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut digest = [0; 32];
+    digest.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
+    digest
+}
+
+/// A short identifier of `bytes` that is the same on every machine and in every version.
+pub fn fingerprint(bytes: &[u8]) -> u64 {
+    sha256(bytes).iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+/// The items, separated by commas.
+pub fn listed<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// The entries of an optional list of texts that parse. The API server has validated most such lists;
+/// the rest, such as `None` among a Service's cluster addresses, stand for nothing.
+fn parsed<T: std::str::FromStr>(texts: &Option<Vec<String>>) -> impl Iterator<Item = T> {
+    texts.iter().flatten().filter_map(|text| text.trim().parse().ok())
+}
+
+/// Property tests run the same cases every time, unless `PROPTEST_RNG_SEED` names another seed.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let config = Config { failure_persistence: None, ..Config::default() };
+    match config.rng_seed {
+        RngSeed::Random => Config { rng_seed: RngSeed::Fixed(1), ..config },
+        RngSeed::Fixed(_) => config,
+    }
+}

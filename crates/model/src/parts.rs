@@ -1,0 +1,93 @@
+//! Which parts of Marline run on a node.
+
+use marline_api::condition::Verdict;
+use marline_api::{ClusterNetworkSpec, Switch};
+
+use crate::node::Node;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    PodNetwork,
+    Services,
+    LoadBalancer,
+}
+
+impl Part {
+    pub const ALL: [Self; 3] = [Self::PodNetwork, Self::Services, Self::LoadBalancer];
+
+    /// The type of its condition on a `MarlineNode`.
+    pub fn condition(self) -> &'static str {
+        match self {
+            Self::PodNetwork => "PodNetwork",
+            Self::Services => "Services",
+            Self::LoadBalancer => "LoadBalancer",
+        }
+    }
+
+    /// The node label that switches it.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::PodNetwork => "marline.dev/pod-network",
+            Self::Services => "marline.dev/services",
+            Self::LoadBalancer => "marline.dev/load-balancer",
+        }
+    }
+
+    fn setting(self, settings: &ClusterNetworkSpec) -> (&'static str, Switch) {
+        let parts = settings.parts.unwrap_or_default();
+        let (field, switch) = match self {
+            Self::PodNetwork => ("spec.parts.podNetwork", parts.pod_network),
+            Self::Services => ("spec.parts.services", parts.services),
+            Self::LoadBalancer => ("spec.parts.loadBalancer", parts.load_balancer),
+        };
+        (field, switch.unwrap_or_default())
+    }
+
+    /// Why the part is off, if it is: on `node`, or with no node in the cluster as a whole. `rival` is a
+    /// sentence about another program that does the same job there.
+    pub fn off(self, settings: &ClusterNetworkSpec, node: Option<&Node>, rival: Option<&str>) -> Option<Verdict> {
+        let (field, cluster) = self.setting(settings);
+        let label = node.and_then(|node| node.switches.iter().find(|(part, _)| *part == self));
+        let (switch, source) = match label.map(|(_, value)| value.to_ascii_lowercase()).as_deref() {
+            Some("enabled") => return None,
+            Some("disabled") => (Switch::Disabled, format!("the node label {}", self.label())),
+            _ => (cluster, format!("{field} of ClusterNetwork default")),
+        };
+        match (switch, rival) {
+            (Switch::Disabled, _) => Some(Verdict::bad("Disabled", format!("Switched off by {source}"))),
+            (Switch::Auto, Some(rival)) => {
+                Some(Verdict::bad("RivalActive", format!("{rival}. Remove it, or set {source} to Enabled")))
+            }
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use marline_api::Parts;
+
+    use super::*;
+
+    #[test]
+    fn a_label_beats_the_cluster_setting_which_beats_a_rival() {
+        let rival = Some("kube-proxy runs");
+        for (setting, label, rival, reason) in [
+            (None, None, None, None),
+            (None, None, rival, Some("RivalActive")),
+            (Some(Switch::Enabled), None, rival, None),
+            (Some(Switch::Disabled), None, None, Some("Disabled")),
+            (Some(Switch::Disabled), Some("Enabled"), rival, None),
+            (Some(Switch::Enabled), Some("disabled"), None, Some("Disabled")),
+            (None, Some("auto"), rival, Some("RivalActive")),
+        ] {
+            let parts = Some(Parts { services: setting, ..Parts::default() });
+            let settings = ClusterNetworkSpec { parts, ..ClusterNetworkSpec::default() };
+            let switches = label.map(|value| (Part::Services, value.to_owned())).into_iter().collect();
+            let node = Node { switches, ..Node::default() };
+            let off = Part::Services.off(&settings, Some(&node), rival);
+            assert_eq!(off.map(|verdict| verdict.reason), reason, "{setting:?} {label:?} {rival:?}");
+            assert_eq!(Part::PodNetwork.off(&settings, Some(&node), None), None);
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! The pod network: which address a pod gets, and how other nodes' pods are reached.
+
+mod leases;
+mod overlay;
+
+pub use leases::{Exhausted, Lease, Leases};
+pub use overlay::{Overlay, Peer};
+
+/// The start of the name of every pod's interface on the node.
+pub const LINK_PREFIX: &str = "mrl";
+
+/// The name of the node's end of an attachment. CNI identifies one by its container and interface, so DEL and
+/// GC find the link even when every record of it is lost.
+pub fn link_name(container: &str, interface: &str) -> String {
+    let digest = crate::sha256(format!("{container}/{interface}").as_bytes());
+    format!("{LINK_PREFIX}{}", hex::encode(&digest[..6]))
+}
+
+/// Whether [`link_name`] could have made `name`.
+pub fn is_link_name(name: &str) -> bool {
+    name.strip_prefix(LINK_PREFIX).is_some_and(|rest| rest.len() == 12 && hex::decode(rest).is_ok())
+}

@@ -1,0 +1,185 @@
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::mem;
+
+use super::choose::Endpoints;
+use super::{Endpoint, Forwarding, Frontend, Kind, Place, Service, Slice};
+use crate::Name;
+use crate::balancer::Balanced;
+use crate::net::Family;
+
+/// A cluster's Services and EndpointSlices, and what follows from them for one node. Objects may arrive in any
+/// order, and the work for a change depends on that Service alone.
+#[derive(Debug, Default)]
+pub struct Index {
+    place: Place,
+    entries: HashMap<Name, Entry>,
+    /// The Service of each slice.
+    owners: HashMap<Name, Name>,
+    /// The Services that want each frontend, the one that gets it first.
+    claims: HashMap<Frontend, Vec<Claim>>,
+    dirty: HashSet<Name>,
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    service: Option<Service>,
+    /// Sorted by name.
+    slices: Vec<(Name, Slice)>,
+    /// The frontends under which it stands in `claims`.
+    frontends: Box<[Frontend]>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    kind: Kind,
+    created: i64,
+    service: Name,
+    /// The position among the Service's ports.
+    port: usize,
+}
+
+/// What may differ since the last call of [`Index::take_changes`].
+#[derive(Debug, Default)]
+pub struct Changes {
+    pub frontends: Vec<Frontend>,
+    pub services: Vec<Name>,
+}
+
+impl Entry {
+    fn slices(&self) -> impl Iterator<Item = &Slice> {
+        self.slices.iter().map(|(_, slice)| slice)
+    }
+
+    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.slices().flat_map(|slice| &slice.endpoints)
+    }
+}
+
+impl Index {
+    pub fn set_place(&mut self, place: Place) {
+        if place != self.place {
+            self.place = place;
+            self.dirty.extend(self.entries.keys().cloned());
+        }
+    }
+
+    /// Adds, replaces or, with `None`, removes a Service.
+    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+        let entry = self.entries.entry(name.clone()).or_default();
+        if entry.service != service || service.is_none() {
+            entry.service = service;
+            self.dirty.insert(name);
+        }
+    }
+
+    /// Adds, replaces or, with `None`, removes a slice.
+    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
+        if let Some(owner) = self.owners.get(&name).cloned()
+            && let Some(entry) = self.entries.get_mut(&owner)
+            && let Ok(at) = entry.slices.binary_search_by(|(other, _)| other.cmp(&name))
+        {
+            if Some(&entry.slices[at].1) == slice.as_ref() {
+                return;
+            }
+            entry.slices.remove(at);
+            self.owners.remove(&name);
+            self.dirty.insert(owner);
+        }
+        let Some(slice) = slice else { return };
+        self.owners.insert(name.clone(), slice.service.clone());
+        self.dirty.insert(slice.service.clone());
+        let slices = &mut self.entries.entry(slice.service.clone()).or_default().slices;
+        // Most Services have one slice, and a vector would make room for four.
+        slices.reserve_exact(1);
+        slices.insert(slices.partition_point(|(other, _)| *other < name), (name, slice));
+    }
+
+    /// Works in what was set since the last call. The questions below have their answers as of that call.
+    pub fn take_changes(&mut self) -> Changes {
+        let services: Vec<_> = mem::take(&mut self.dirty).into_iter().collect();
+        let mut frontends = Vec::new();
+        for name in &services {
+            let Some(entry) = self.entries.get_mut(name) else { continue };
+            for frontend in mem::take(&mut entry.frontends) {
+                frontends.push(frontend);
+                let Some(claims) = self.claims.get_mut(&frontend) else { continue };
+                claims.retain(|claim| claim.service != *name);
+                if claims.is_empty() {
+                    self.claims.remove(&frontend);
+                }
+            }
+            let wanted = entry.service.as_ref().map(|it| claims_of(name, it, &self.place)).unwrap_or_default();
+            entry.frontends = wanted.iter().map(|(frontend, _)| *frontend).collect();
+            frontends.extend(&entry.frontends);
+            for (frontend, claim) in wanted {
+                let claims = self.claims.entry(frontend).or_insert_with(|| Vec::with_capacity(1));
+                claims.insert(claims.partition_point(|other| *other < claim), claim);
+            }
+            if entry.service.is_none() && entry.slices.is_empty() {
+                self.entries.remove(name);
+            }
+        }
+        frontends.sort_unstable();
+        frontends.dedup();
+        Changes { frontends, services }
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.claims.keys().copied()
+    }
+
+    /// What to do with connections to `frontend`; `None` if no Service has it.
+    pub fn forwarding(&self, frontend: Frontend) -> Option<Forwarding> {
+        let claim = self.claims.get(&frontend)?.first()?;
+        let entry = self.entries.get(&claim.service)?;
+        let service = entry.service.as_ref()?;
+        let port = service.ports.get(claim.port)?;
+        let endpoints = Endpoints::of(entry.slices(), port, frontend.family(), &self.place);
+        Some(endpoints.forwarding(&claim.service, service, port, claim.kind, frontend))
+    }
+
+    /// What the load balancer needs to know of a Service, if it may have addresses to announce.
+    pub fn balanced(&self, name: &str) -> Option<Balanced> {
+        let entry = self.entries.get(name)?;
+        let service = entry.service.as_ref()?;
+        let assignments = service.balancer.as_ref().map(|it| it.assignments.clone()).filter(|it| !it.is_empty())?;
+        let nodes_with = |wanted: fn(&Endpoint) -> bool| -> BTreeSet<Name> {
+            entry.endpoints().filter(|it| wanted(it)).filter_map(|it| it.node.as_deref().map(Name::from)).collect()
+        };
+        let nodes = service.external_local.then(|| {
+            let ready = nodes_with(|it| it.ready);
+            if ready.is_empty() { nodes_with(Endpoint::draining) } else { ready }
+        });
+        Some(Balanced { assignments, nodes })
+    }
+}
+
+fn claims_of(name: &Name, service: &Service, place: &Place) -> Vec<(Frontend, Claim)> {
+    if !service.proxied {
+        return Vec::new();
+    }
+    let balanced = service.balancer.as_ref().map_or(&[][..], |balancer| &balancer.addresses);
+    let mut claims = Vec::new();
+    for (position, port) in service.ports.iter().enumerate() {
+        for (kind, addresses, number) in [
+            (Kind::ClusterIp, &*service.cluster_ips, Some(port.port)),
+            (Kind::NodePort, &place.node_port_addresses, port.node_port),
+            (Kind::LoadBalancer, balanced, Some(port.port)),
+            (Kind::ExternalIp, &service.external_ips, Some(port.port)),
+        ] {
+            let Some(number) = number else { continue };
+            // A Service exists in the families in which it has a ClusterIP.
+            for &address in
+                addresses.iter().filter(|it| service.cluster_ips.iter().any(|own| Family::of(*own).has(**it)))
+            {
+                let claim = Claim { kind, created: service.created, service: name.clone(), port: position };
+                claims.push((Frontend { address, protocol: port.protocol, port: number }, claim));
+            }
+        }
+    }
+    claims
+}
+
+#[cfg(test)]
+#[path = "index_tests.rs"]
+mod tests;
