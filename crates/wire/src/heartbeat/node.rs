@@ -1,0 +1,453 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::mem;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use marline_model::election::{Claims, Election, Health, Link, Member, Outcome, Plan, Record};
+use marline_model::net::{Family, Mac};
+use marline_model::{Name, fingerprint};
+
+use super::message::{Keys, MAX_NAMED, Message, NodeId, PAGE, Page, Refused, Stamp};
+use super::peer::Peer;
+use crate::neighbour::Question;
+
+/// How many peers on each side of the ring of names are always watched.
+const RING: usize = 4;
+/// A watched peer is probed at the second tick after it was heard.
+const QUIET: Duration = Duration::from_millis(75);
+/// The most probes in one tick: of peers that a decision waits for, and of those that only need news.
+const URGENT_PROBES: usize = 32;
+const BACKGROUND_PROBES: usize = 24;
+/// How many addresses of one peer get its heartbeats.
+const MAX_PATHS: usize = 3;
+/// How many replies may follow a probe. Four let two strangers exchange records.
+const TURNS: u8 = 4;
+/// How old an echo may be.
+const FRESH: Duration = Duration::from_secs(1);
+/// How lately a node must have heard a peer to vouch for it; less than a peer takes to become suspect.
+const VOUCH_WITHIN: Duration = Duration::from_millis(130);
+/// After a pause this long, peers may have given this node up.
+const STALL: Duration = Duration::from_millis(400);
+/// How long a low reach counts against a node: longer than 1,000 nodes take to find each other again.
+const REACH_MEMORY: Duration = Duration::from_secs(15);
+/// When an address is announced, counted from the first time, in milliseconds.
+const ANNOUNCEMENTS: [u64; 6] = [0, 100, 300, 1000, 2000, 5000];
+
+/// What a [`Node`] wants sent.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    Heartbeat {
+        to: IpAddr,
+        datagram: Vec<u8>,
+    },
+    /// Tell the links of [`Record::links_for`] that the address is here.
+    Announce(IpAddr),
+    /// Ask a restarting peer's kernel for its own address, and report an answer to [`Node::kernel_answered`].
+    Probe {
+        link: String,
+        to: Mac,
+        question: Question,
+    },
+}
+
+/// One node's heartbeats and its part in the election.
+#[derive(Debug)]
+pub struct Node {
+    keys: Keys,
+    stamp: Stamp,
+    plan: Arc<Plan>,
+    election: Election,
+    outcome: Outcome,
+    /// Whether something that the election depends on has changed since its last step.
+    dirty: bool,
+    /// All nodes in order of name, this one at `me`, and the exchange with each.
+    members: Vec<Member>,
+    peers: Vec<Peer>,
+    positions: HashMap<NodeId, usize>,
+    me: usize,
+    record: Record,
+    encoded: Vec<u8>,
+    digest: u64,
+    /// Whether it is still finding out who claims what. Until then it claims nothing new and answers for nothing.
+    settling: bool,
+    /// Recent counts of reachable nodes, each lower than all later ones.
+    reach: VecDeque<(Duration, u32)>,
+    last_active: Duration,
+    ticks: usize,
+    /// When each address's announcements began, and how many were sent.
+    announcing: BTreeMap<IpAddr, (Duration, usize)>,
+    actions: Vec<Action>,
+}
+
+impl Node {
+    /// `run` must be random, and `claims` are those of the last run.
+    pub fn new(name: Name, run: u64, keys: Keys, claims: Claims) -> Self {
+        Self {
+            keys,
+            stamp: Stamp { run, clock: 0 },
+            plan: Arc::default(),
+            election: Election::resume(claims),
+            outcome: Outcome::default(),
+            dirty: true,
+            peers: vec![Peer::new(&name)],
+            members: vec![Member { name, ..Member::default() }],
+            positions: HashMap::new(),
+            me: 0,
+            record: Record::default(),
+            encoded: Vec::new(),
+            digest: 0,
+            settling: true,
+            reach: VecDeque::new(),
+            last_active: Duration::ZERO,
+            ticks: 0,
+            announcing: BTreeMap::new(),
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn set_keys(&mut self, keys: Keys) {
+        self.keys = keys;
+    }
+
+    /// Must be called before the first tick. A node that is not in the plan holds nothing and sends nothing.
+    pub fn configure(&mut self, plan: Arc<Plan>, links: Vec<Link>, serving: bool) {
+        let name = self.members[self.me].name.clone();
+        let takes_part = plan.nodes.contains_key(&name);
+        let names: Vec<_> = if takes_part { plan.nodes.keys().cloned().collect() } else { vec![name.clone()] };
+        if !names.iter().eq(self.members.iter().map(|member| &member.name)) {
+            self.settling |= self.members.len() == 1 && self.election.claims().is_empty();
+            let old = mem::take(&mut self.members).into_iter().zip(mem::take(&mut self.peers));
+            let mut old: HashMap<_, _> = old.map(|pair| (pair.0.name.clone(), pair)).collect();
+            let new = |name: &Name| (Member { name: name.clone(), ..Member::default() }, Peer::new(name));
+            (self.members, self.peers) = names.iter().map(|name| old.remove(name).unwrap_or_else(|| new(name))).unzip();
+            self.positions = self.peers.iter().enumerate().map(|(position, peer)| (peer.id, position)).collect();
+            self.me = names.partition_point(|other| *other < name);
+            self.outcome = Outcome::default();
+            self.election.members_changed();
+        }
+        let links = if takes_part { links } else { Vec::new() };
+        if links != self.record.links {
+            self.announcing.extend(self.election.claims().keys().map(|address| (*address, (self.last_active, 0))));
+        }
+        (self.plan, self.record.links, self.record.serving) = (plan, links, serving);
+        self.publish();
+        let announcing = self.announcing_links();
+        for position in 0..self.peers.len() {
+            self.peers[position].paths = self.paths(position, &announcing);
+        }
+        self.dirty = true;
+    }
+
+    /// Tells the peers that the agent is about to stop while the kernel goes on forwarding.
+    pub fn announce_restart(&mut self) {
+        self.record.restarting = true;
+        self.publish();
+    }
+
+    /// Whether every live peer has this node's current record.
+    pub fn is_known(&self) -> bool {
+        self.others().all(|it| self.peers[it].acknowledged == self.digest || self.members[it].health == Health::Dead)
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.settling
+    }
+
+    /// The peers that do not answer.
+    pub fn dead(&self) -> impl Iterator<Item = &Name> {
+        self.members.iter().filter(|member| member.health == Health::Dead).map(|member| &member.name)
+    }
+
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        mem::take(&mut self.actions)
+    }
+
+    /// The MAC address with which to answer a question for `address` that came in on `link`: this node's, or that
+    /// of a restarting holder beside it in the ring.
+    pub fn answer(&self, now: Duration, address: IpAddr, link: &str) -> Option<Mac> {
+        let own = self.record.links_for(address).find(|own| own.name == link)?;
+        if self.settling || now.saturating_sub(self.last_active) >= STALL {
+            return None;
+        }
+        if self.record.claims.contains_key(&address) {
+            return Some(own.mac);
+        }
+        self.ring().filter(|it| self.peers[*it].in_grace(now) && self.members[*it].health == Health::Alive).find_map(
+            |it| {
+                let record = self.members[it].record.as_ref().filter(|record| record.claims.contains_key(&address))?;
+                Some(record.links_for(address).next()?.mac)
+            },
+        )
+    }
+
+    /// Some machine answered for `address` from `mac`.
+    pub fn kernel_answered(&mut self, now: Duration, address: IpAddr, mac: Mac) {
+        for position in 0..self.peers.len() {
+            let mut links = self.members[position].record.iter().flat_map(|record| &record.links);
+            let is_its = |link: &Link| link.mac == mac && link.addresses.iter().any(|own| own.addr() == address);
+            if self.peers[position].in_grace(now) && links.any(is_its) {
+                self.peers[position].unanswered = 0;
+                self.update_health(position, now);
+            }
+        }
+    }
+
+    pub fn tick(&mut self, now: Duration) {
+        self.notice_stall(now);
+        self.ticks += 1;
+        // Deciding both before and after the probes saves a tick on a handover and on a failover.
+        if self.dirty || self.election.is_waiting() {
+            self.elect(now);
+        }
+        for position in self.due(now) {
+            let peer = &mut self.peers[position];
+            // Pages go only to a peer that is known to listen; the others ask for them by replying.
+            let (echo, listens) = (peer.stamp, peer.unanswered == 0 && peer.heard_within(FRESH / 2, now));
+            (peer.unanswered, peer.recheck) = (peer.unanswered.saturating_add(1), false);
+            self.update_health(position, now);
+            self.send(now, position, Message { echo, turns: TURNS, ..Message::default() }, listens);
+            self.probe_kernel(now, position);
+        }
+        self.measure_reach(now);
+        if self.dirty {
+            self.elect(now);
+        }
+        self.announce(now);
+    }
+
+    pub fn receive(&mut self, now: Duration, datagram: &[u8]) -> Result<(), Refused> {
+        let message = self.keys.open(datagram)?;
+        // Plans differ for a moment whenever nodes come or go, so strangers are no fault.
+        let sender = self.positions.get(&message.sender).copied();
+        let Some(position) = sender.filter(|it| *it != self.me && message.recipient == self.peers[self.me].id) else {
+            return Ok(());
+        };
+        self.notice_stall(now);
+        let mut reply =
+            Message { echo: message.stamp, turns: message.turns.min(TURNS).saturating_sub(1), ..Message::default() };
+        let age = now.saturating_sub(Duration::from_micros(message.echo.clock));
+        let fresh = message.echo.run == self.stamp.run && age <= FRESH;
+        if fresh {
+            if !self.peers[position].accept(&message, now) {
+                return Ok(());
+            }
+            self.absorb(now, position, &message);
+            let heard =
+                |id: &NodeId| self.positions.get(id).is_some_and(|it| self.peers[*it].heard_within(VOUCH_WITHIN, now));
+            reply.vouched = message.doubted.iter().copied().filter(heard).collect();
+            if self.members[position].current && message.known == self.digest {
+                reply.turns = 0;
+            }
+        }
+        // A message that may be a replay changes nothing. The reply gives a real sender a stamp to echo.
+        if message.turns > 0 {
+            self.send(now, position, reply, fresh);
+        }
+        Ok(())
+    }
+
+    fn absorb(&mut self, now: Duration, position: usize, message: &Message) {
+        if let Some(record) = self.peers[position].assemble(message.record, message.page) {
+            let peer = &mut self.peers[position];
+            peer.restarting_since = record.restarting.then(|| peer.restarting_since.unwrap_or(now));
+            let moved = self.members[position].record.as_ref().is_none_or(|old| old.links != record.links);
+            self.members[position].record = Some(Arc::new(record));
+            if moved {
+                self.peers[position].paths = self.paths(position, &self.announcing_links());
+            }
+            self.dirty = true;
+        }
+        let (member, current) = (&mut self.members[position], self.peers[position].record == message.record);
+        self.dirty |= (member.reach, member.current) != (message.reach, current);
+        (member.reach, member.current) = (message.reach, current);
+        self.update_health(position, now);
+
+        // Another node's doubt is only a reason to ask: nobody is given up on hearsay.
+        for doubted in message.doubted.iter().filter_map(|id| self.positions.get(id)) {
+            let peer = &mut self.peers[*doubted];
+            if *doubted != self.me && peer.unanswered == 0 && !peer.heard_within(QUIET, now) {
+                peer.unanswered = 1;
+            }
+        }
+        for id in &message.vouched {
+            if let Some(vouched) = self.positions.get(id).copied() {
+                self.peers[vouched].unanswered = self.peers[vouched].unanswered.min(1);
+                self.update_health(vouched, now);
+            }
+        }
+    }
+
+    fn update_health(&mut self, position: usize, now: Duration) {
+        let health = self.peers[position].health();
+        let before = mem::replace(&mut self.members[position].health, health);
+        self.dirty |= before != health;
+        if before == Health::Dead && health != Health::Dead {
+            // A partition has healed, perhaps for others too, and the other side may have announced our addresses.
+            for (peer, member) in self.peers.iter_mut().zip(&self.members) {
+                peer.recheck |= member.health == Health::Dead;
+            }
+            self.announcing.extend(self.record.claims.keys().map(|address| (*address, (now, 0))));
+        }
+    }
+
+    fn notice_stall(&mut self, now: Duration) {
+        if now.saturating_sub(mem::replace(&mut self.last_active, now)) >= STALL {
+            self.settling = true;
+            self.members.iter_mut().for_each(|member| member.current = false);
+            self.members[self.me].reach = 0;
+        }
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.me + 1..self.members.len()).chain(0..self.me)
+    }
+
+    /// The peers that are always watched: the nearest on both sides, and the next live one beyond them.
+    fn ring(&self) -> impl Iterator<Item = usize> {
+        let count = self.members.len() - 1;
+        let before = self.others().skip(RING.max(count.saturating_sub(RING)));
+        let lives = |position: &usize| self.members[*position].health != Health::Dead;
+        let beyond = self.others().find(lives).filter(|_| !self.others().take(RING).any(|it| lives(&it)));
+        self.others().take(RING).chain(before).chain(beyond)
+    }
+
+    /// The peers to probe in this tick. Their number does not grow with the cluster.
+    fn due(&self, now: Duration) -> BTreeSet<usize> {
+        let quiet =
+            |it: &usize| !self.peers[*it].heard_within(QUIET, now) || self.peers[*it].acknowledged != self.digest;
+        let lives = |it: &usize| self.members[*it].health != Health::Dead;
+        let mut due: BTreeSet<_> =
+            self.ring().filter(quiet).filter(|it| lives(it) || self.ticks.is_multiple_of(2)).collect();
+
+        let owing = self.others().filter(|it| self.peers[*it].unanswered > 0).filter(lives);
+        let awaited = self.outcome.consult.iter().copied().filter(quiet);
+        due.extend(awaited.chain(owing).take(URGENT_PROBES));
+
+        let behind = |it: &usize| self.peers[*it].acknowledged != self.digest || !self.members[*it].current;
+        let needs_news =
+            |it: &usize| self.peers[*it].recheck || (lives(it) && behind(it) && self.peers[*it].unanswered == 0);
+        due.extend(self.others().filter(needs_news).take(BACKGROUND_PROBES));
+
+        // Every peer's turn comes, so that nothing stays wrong for good.
+        let sweep = self.others().nth(self.ticks / 2 % self.members.len());
+        due.extend(sweep.filter(|it| self.ticks.is_multiple_of(2) && quiet(it)));
+        due
+    }
+
+    /// Completes `message` and sends it, with this node's record if `listens` and the peer lacks it.
+    fn send(&mut self, now: Duration, position: usize, message: Message, listens: bool) {
+        let peer = &self.peers[position];
+        let doubted = self.outcome.doubted.iter().filter(|it| **it != position).map(|it| self.peers[*it].id);
+        let skipped = self.ticks * MAX_NAMED % self.outcome.doubted.len().max(1);
+        let mut message = Message {
+            sender: self.peers[self.me].id,
+            recipient: peer.id,
+            reach: self.members[self.me].reach,
+            record: self.digest,
+            known: peer.record,
+            doubted: doubted.clone().skip(skipped).chain(doubted.take(skipped)).take(MAX_NAMED).collect(),
+            ..message
+        };
+        let record = if listens && peer.acknowledged != self.digest { &self.encoded[..] } else { &[] };
+        let (turns, count) = (message.turns, record.len().div_ceil(PAGE) as u16);
+        let mut pages = record.chunks(PAGE);
+        for number in 0..count.max(1) {
+            self.stamp.clock = (self.stamp.clock + 1).max(now.as_micros() as u64);
+            message.stamp = self.stamp;
+            message.turns = if number + 1 < count { 0 } else { turns };
+            message.page = Page { number, count, bytes: pages.next().unwrap_or_default() };
+            let datagram = self.keys.seal(&message);
+            self.actions.extend(peer.paths.iter().map(|to| Action::Heartbeat { to: *to, datagram: datagram.clone() }));
+        }
+    }
+
+    fn announcing_links(&self) -> Vec<Link> {
+        let announces = |link: &&Link| self.plan.addresses.keys().any(|address| link.is_on_subnet_of(*address));
+        self.record.links.iter().filter(announces).cloned().collect()
+    }
+
+    /// A peer's primary address, and one on each announcing link: two nodes that could both answer for an address
+    /// must hear each other even when the cluster's network is down.
+    fn paths(&self, position: usize, announcing: &[Link]) -> Vec<IpAddr> {
+        let primary = |it: usize| self.plan.nodes.get(&self.members[it].name).into_iter().flatten().copied();
+        let shared = |address: &IpAddr| primary(self.me).any(|own| Family::of(own).has(*address));
+        let mut paths: Vec<_> = primary(position).find(shared).into_iter().collect();
+        for link in announcing {
+            let theirs = self.members[position].record.iter().flat_map(|it| &it.links).flat_map(|it| &it.addresses);
+            if paths.len() < MAX_PATHS && !paths.iter().any(|path| link.is_on_subnet_of(*path)) {
+                paths.extend(theirs.map(|it| it.addr()).find(|it| link.is_on_subnet_of(*it)));
+            }
+        }
+        paths
+    }
+
+    fn probe_kernel(&mut self, now: Duration, position: usize) {
+        let Some(record) = self.members[position].record.as_ref().filter(|_| self.peers[position].in_grace(now)) else {
+            return;
+        };
+        let announcing = record.claims.keys().take(1).flat_map(|address| record.links_for(*address));
+        let probe = announcing.flat_map(|theirs| theirs.addresses.iter().map(|it| (theirs.mac, it.addr()))).find_map(
+            |(to, target)| {
+                self.record.links.iter().find_map(|link| {
+                    let asker = link.addresses.iter().find(|own| own.contains(&target))?.addr();
+                    Some(Action::Probe {
+                        link: link.name.clone(),
+                        to,
+                        question: Question { target, asker, asker_mac: link.mac },
+                    })
+                })
+            },
+        );
+        self.actions.extend(probe);
+    }
+
+    fn measure_reach(&mut self, now: Duration) {
+        if self.settling {
+            if !self.others().all(|it| self.members[it].current || self.members[it].health == Health::Dead) {
+                return;
+            }
+            // While the reach is still 0, every claim made in this node's absence wins.
+            self.elect(now);
+            self.settling = false;
+            self.announcing.extend(self.record.claims.keys().map(|address| (*address, (now, 0))));
+        }
+        let count = self.members.iter().filter(|member| member.health == Health::Alive).count() as u32;
+        self.reach.retain(|(when, earlier)| *earlier < count && now.saturating_sub(*when) < REACH_MEMORY);
+        self.reach.push_back((now, count));
+        let lowest = self.reach.front().map_or(count, |(_, lowest)| *lowest);
+        self.dirty |= mem::replace(&mut self.members[self.me].reach, lowest) != lowest;
+    }
+
+    fn elect(&mut self, now: Duration) {
+        self.dirty = false;
+        self.outcome = self.election.step(now, &self.plan, &self.members, self.me);
+        let new = self.election.claims().keys().filter(|address| !self.record.claims.contains_key(address));
+        self.announcing.extend(new.chain(&self.outcome.contested).map(|address| (*address, (now, 0))));
+        if *self.election.claims() != self.record.claims {
+            self.publish();
+        }
+    }
+
+    fn publish(&mut self) {
+        self.record.claims.clone_from(self.election.claims());
+        self.encoded = serde_json::to_vec(&self.record).unwrap_or_default();
+        self.digest = fingerprint(&self.encoded);
+        self.members[self.me].record = Some(Arc::new(self.record.clone()));
+    }
+
+    fn announce(&mut self, now: Duration) {
+        self.announcing.retain(|address, (began, sent)| {
+            let next = ANNOUNCEMENTS.get(*sent).filter(|_| !self.settling && self.record.claims.contains_key(address));
+            if next.is_some_and(|after| now >= *began + Duration::from_millis(*after)) {
+                self.actions.push(Action::Announce(*address));
+                *sent += 1;
+            }
+            next.is_some()
+        });
+    }
+}

@@ -1,0 +1,6 @@
+//! Marline's packet formats and protocol state machines. Nothing here does I/O, and time is passed in.
+
+pub mod heartbeat;
+pub mod neighbour;
+
+mod reader;

@@ -1,0 +1,281 @@
+//! Whole clusters of heartbeat state machines on a simulated network, in simulated time.
+#![cfg(test)]
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use marline_model::election::{Candidates, Link, Plan, rank};
+use marline_model::net::Mac;
+use marline_wire::heartbeat::{Action, Keys, Node, TICK};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Agent {
+    Running,
+    /// The process is gone or frozen, and the kernel still answers.
+    Away,
+}
+
+struct Cluster {
+    nodes: Vec<Node>,
+    agents: Vec<Agent>,
+    /// Packets pass between nodes on the same side.
+    sides: Vec<u8>,
+    /// One pair of nodes that cannot reach each other.
+    severed: Option<(usize, usize)>,
+    loss: f32,
+    plan: Arc<Plan>,
+    now: Duration,
+    random: fastrand::Rng,
+    sent: Vec<usize>,
+    /// If present, every datagram and its recipient.
+    recording: Option<Vec<(usize, Vec<u8>)>>,
+}
+
+fn name(node: usize) -> String {
+    format!("node{node:04}")
+}
+
+fn node_address(node: usize) -> IpAddr {
+    Ipv4Addr::from_bits(0x0a00_0000 + node as u32).into()
+}
+
+fn node_at(address: IpAddr) -> usize {
+    marline_model::net::number(address) as usize & 0xffff
+}
+
+fn link(node: usize) -> Link {
+    let addresses = vec![format!("{}/8", node_address(node)).parse().unwrap()];
+    Link { name: "eth0".into(), mac: Mac::derived(&name(node)), addresses, primary: true }
+}
+
+impl Cluster {
+    fn new(count: usize, addresses: u32) -> Self {
+        let plan = Arc::new(Plan {
+            nodes: (0..count).map(|node| (name(node).into(), vec![node_address(node)])).collect(),
+            addresses: (0..addresses)
+                .map(|it| (Ipv4Addr::from_bits(0x0a01_0000 + it).into(), Candidates::default()))
+                .collect(),
+        });
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            agents: vec![Agent::Running; count],
+            sides: vec![0; count],
+            severed: None,
+            loss: 0.0,
+            plan,
+            now: Duration::ZERO,
+            random: fastrand::Rng::with_seed(1),
+            sent: vec![0; count],
+            recording: None,
+        };
+        cluster.nodes = (0..count).map(|node| cluster.fresh(node)).collect();
+        cluster
+    }
+
+    /// A new run of a node's agent, with the claims that the last one saved.
+    fn fresh(&mut self, node: usize) -> Node {
+        let claims = self.nodes.get(node).map(|old| old.record().claims.clone()).unwrap_or_default();
+        let mut fresh = Node::new(name(node).into(), self.random.u64(..), Keys::new(b"secret", []), claims);
+        fresh.configure(self.plan.clone(), vec![link(node)], true);
+        fresh
+    }
+
+    fn start(&mut self, node: usize) {
+        self.nodes[node] = self.fresh(node);
+        self.agents[node] = Agent::Running;
+    }
+
+    fn run(&mut self, millis: u64) {
+        let until = self.now + Duration::from_millis(millis);
+        while self.now < until {
+            self.now += TICK;
+            for node in 0..self.nodes.len() {
+                if self.agents[node] == Agent::Running {
+                    self.nodes[node].tick(self.now);
+                    self.deliver(node);
+                }
+            }
+        }
+    }
+
+    fn passes(&mut self, from: usize, to: usize) -> bool {
+        self.sides[from] == self.sides[to]
+            && ![Some((from, to)), Some((to, from))].contains(&self.severed)
+            && self.random.f32() >= self.loss
+    }
+
+    fn deliver(&mut self, first: usize) {
+        let mut senders = VecDeque::from([first]);
+        while let Some(from) = senders.pop_front() {
+            for action in self.nodes[from].take_actions() {
+                match action {
+                    Action::Heartbeat { to, datagram } => {
+                        let to = node_at(to);
+                        self.sent[from] += 1;
+                        if self.passes(from, to) && self.agents[to] == Agent::Running {
+                            self.nodes[to].receive(self.now, &datagram).unwrap();
+                            senders.push_back(to);
+                        }
+                        self.recording.iter_mut().for_each(|recording| recording.push((to, datagram.clone())));
+                    }
+                    Action::Probe { to, question, .. } if self.passes(from, node_at(question.target)) => {
+                        self.nodes[from].kernel_answered(self.now, question.target, to);
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// The one MAC address, as a node, that a client on side 0 is given for each address.
+    fn holders(&self) -> Vec<usize> {
+        let count = self.nodes.len();
+        let holder = |address: &IpAddr| {
+            let present = (0..count).filter(|node| self.sides[*node] == 0 && self.agents[*node] == Agent::Running);
+            let mut macs: Vec<_> =
+                present.filter_map(|node| self.nodes[node].answer(self.now, *address, "eth0")).collect();
+            macs.dedup();
+            assert_eq!(macs.len(), 1, "answers for {address} at {:?}", self.now);
+            (0..count).find(|node| Mac::derived(&name(*node)) == macs[0]).unwrap()
+        };
+        self.plan.addresses.keys().map(holder).collect()
+    }
+
+    /// The best-ranked of the `eligible` nodes for each address.
+    fn ranked(&self, eligible: impl Fn(usize) -> bool) -> Vec<usize> {
+        let best =
+            |address| (0..self.nodes.len()).filter(|it| eligible(*it)).min_by_key(|it| rank(&name(*it), address));
+        self.plan.addresses.keys().map(|address| best(*address).unwrap()).collect()
+    }
+
+    /// Runs for a while, during which the holders must be `expected` at every tick.
+    fn stays(&mut self, millis: u64, expected: &[usize]) {
+        for _ in 0..millis / 50 {
+            self.run(50);
+            assert_eq!(self.holders(), expected, "at {:?}", self.now);
+        }
+    }
+}
+
+fn settled(count: usize, addresses: u32) -> (Cluster, Vec<usize>) {
+    let mut cluster = Cluster::new(count, addresses);
+    cluster.run(1000 + 3 * count as u64);
+    let holders = cluster.holders();
+    assert_eq!(holders, cluster.ranked(|_| true));
+    (cluster, holders)
+}
+
+#[test]
+fn a_silent_holder_is_replaced_and_takes_nothing_back() {
+    for (count, millis) in [(3, 600), (8, 600), (60, 850)] {
+        let (mut cluster, before) = settled(count, 20);
+        cluster.sides[before[0]] = 1;
+        cluster.run(millis);
+        let after = cluster.ranked(|node| node != before[0]);
+        cluster.stays(3000, &after);
+        cluster.sides[before[0]] = 0;
+        cluster.run(600);
+        cluster.stays(20_000 / count as u64, &after);
+    }
+}
+
+#[test]
+fn a_crashed_or_frozen_holder_yields_when_it_is_back() {
+    for restarts in [true, false] {
+        let (mut cluster, before) = settled(3, 10);
+        cluster.agents[before[0]] = Agent::Away;
+        cluster.run(600);
+        let after = cluster.ranked(|node| node != before[0]);
+        cluster.agents[before[0]] = Agent::Running;
+        if restarts {
+            cluster.start(before[0]);
+        }
+        cluster.stays(20_000, &after);
+    }
+}
+
+#[test]
+fn a_planned_restart_moves_nothing_and_is_answered_for() {
+    for count in [2, 3, 30] {
+        let (mut cluster, before) = settled(count, 10);
+        let node = before[0];
+        cluster.nodes[node].announce_restart();
+        cluster.run(200);
+        assert!(cluster.nodes[node].is_known());
+        cluster.agents[node] = Agent::Away;
+        cluster.stays(5000, &before);
+        cluster.start(node);
+        cluster.run(200);
+        cluster.stays(2000, &before);
+    }
+}
+
+#[test]
+fn a_restart_ends_in_failover_when_the_kernel_stops_or_the_agent_stays_away() {
+    for (side, millis) in [(1, 600), (0, 30_600)] {
+        let (mut cluster, before) = settled(3, 10);
+        cluster.nodes[before[0]].announce_restart();
+        cluster.run(100);
+        (cluster.agents[before[0]], cluster.sides[before[0]]) = (Agent::Away, side);
+        cluster.run(millis);
+        assert_eq!(cluster.holders(), cluster.ranked(|node| node != before[0]));
+    }
+}
+
+#[test]
+fn a_holder_that_loses_carrier_hands_over_without_a_timeout() {
+    let (mut cluster, before) = settled(5, 10);
+    cluster.nodes[before[0]].configure(cluster.plan.clone(), Vec::new(), true);
+    cluster.run(100);
+    assert_eq!(cluster.holders(), cluster.ranked(|node| node != before[0]));
+}
+
+#[test]
+fn loss_and_one_broken_pair_move_nothing() {
+    let (mut cluster, before) = settled(4, 20);
+    cluster.loss = 0.1;
+    cluster.stays(60_000, &before);
+    (cluster.loss, cluster.severed) = (0.0, Some((0, 1)));
+    cluster.stays(10_000, &before);
+}
+
+#[test]
+fn many_claims_arrive_in_pages_despite_loss() {
+    let mut cluster = Cluster::new(3, 600);
+    cluster.loss = 0.2;
+    cluster.run(1900);
+    assert_eq!(cluster.holders(), cluster.ranked(|_| true));
+    cluster.run(3000);
+    assert!(cluster.nodes.iter().all(Node::is_known));
+}
+
+#[test]
+fn replayed_heartbeats_keep_no_dead_node_alive() {
+    let mut cluster = Cluster { recording: Some(Vec::new()), ..Cluster::new(3, 10) };
+    cluster.run(1000);
+    let (holder, recording) = (cluster.holders()[0], cluster.recording.take().unwrap());
+    cluster.agents[holder] = Agent::Away;
+    for _ in 0..40 {
+        for (to, datagram) in recording.iter().filter(|(to, _)| *to != holder) {
+            cluster.nodes[*to].receive(cluster.now, datagram).unwrap();
+            cluster.deliver(*to);
+        }
+        cluster.run(50);
+        if cluster.now >= Duration::from_millis(1600) {
+            assert_eq!(cluster.holders(), cluster.ranked(|node| node != holder));
+        }
+    }
+}
+
+#[test]
+fn the_traffic_of_a_node_does_not_grow_with_the_cluster() {
+    for count in [20, 150] {
+        let (mut cluster, _) = settled(count, 20);
+        cluster.sent.fill(0);
+        cluster.run(2000);
+        let busiest = cluster.sent.iter().max().unwrap() / 2;
+        assert!(busiest <= 110, "{busiest} packets a second with {count} nodes");
+    }
+}
