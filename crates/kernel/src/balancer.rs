@@ -1,0 +1,43 @@
+//! The load balancer's rules. An announced address is on no interface, so the node would route whatever no Service
+//! takes back onto the link that it came from.
+
+use std::net::IpAddr;
+
+use marline_model::net::{Family, Protocol};
+
+use crate::nft::{Chain, Field, Key, Layout, Nft, Owner, Point, Rule, Set, Table, Type, Verdict};
+use crate::{Result, sysctl};
+
+static ANNOUNCED: Set = Set::exact("announced", &[Type::Address]);
+
+/// The tables `marline-balancer`.
+pub struct Guard(Nft);
+
+impl Owner for Guard {
+    const TABLE: &'static str = "marline-balancer";
+
+    fn new(nft: Nft) -> Self {
+        Self(nft)
+    }
+}
+
+impl Guard {
+    /// Refuses untranslated packets for exactly these addresses.
+    pub fn sync(&mut self, announced: &[IpAddr]) -> Result<usize> {
+        let sync = |family: Family| {
+            let rule = || Rule::new(family);
+            // After any proxy's translation, but before routing, which would send a redirect. An address that
+            // another proxy has put on an interface is left to that proxy.
+            let stray =
+                rule().within(&[Field::Daddr], &ANNOUNCED).on_node(Field::Daddr, false).then(Verdict::Goto("stray"));
+            // The rest is dropped. Neighbour discovery is among it, and has reached the packet socket by now.
+            let answers = [rule().reset(), rule().protocol(Protocol::Udp).unreachable(), rule().then(Verdict::Drop)];
+            let chains =
+                vec![Chain::new("prerouting", [stray]).filter(Point::Prerouting, -50), Chain::new("stray", answers)];
+            let elements =
+                announced.iter().filter(|it| family.has(**it)).map(|it| ANNOUNCED.element(Key::default().address(*it)));
+            self.0.sync(Table { family, name: Self::TABLE }, &Layout { sets: vec![&ANNOUNCED], chains }, elements)
+        };
+        sysctl::families().into_iter().map(sync).sum()
+    }
+}

@@ -1,0 +1,19 @@
+//! The node's kernel: wanted state in, difference applied.
+//!
+//! Everything here speaks netlink or writes `/proc/sys`, in the caller's network namespace. It touches only what
+//! bears Marline's marks: tables named `marline-*`, routes of protocol 77, the tunnel and the pods' links.
+
+pub mod balancer;
+pub mod netns;
+pub mod nft;
+pub mod packet;
+pub mod pods;
+pub mod process;
+pub mod route;
+pub mod services;
+pub mod sysctl;
+
+mod error;
+mod netfilter;
+
+pub use error::{Error, Result};

@@ -1,0 +1,215 @@
+//! A small typed layer over nftables' netlink interface.
+//!
+//! A table is a fixed [`Layout`] of sets and chains plus the sets' elements. [`Nft::sync`] makes the kernel's copy
+//! equal to that, and a [`Transaction`] changes single elements afterwards.
+
+mod monitor;
+mod owner;
+mod read;
+mod rule;
+mod set;
+mod transaction;
+
+use marline_model::net::Family;
+
+pub use owner::{Lazy, Owner};
+pub(crate) use read::Found;
+pub(crate) use rule::{Field, Rule, Verdict};
+pub(crate) use set::{Element, Key, Set, Type, Value};
+pub(crate) use transaction::Transaction;
+
+use crate::error::{During, Error, Result};
+use crate::netfilter::Socket;
+
+/// The message types of `linux/netfilter/nf_tables.h`, with their subsystem.
+mod message {
+    const SUBSYSTEM: u16 = 10 << 8;
+    pub const NEW_TABLE: u16 = SUBSYSTEM;
+    pub const GET_TABLE: u16 = SUBSYSTEM | 1;
+    pub const DELETE_TABLE: u16 = SUBSYSTEM | 2;
+    pub const NEW_CHAIN: u16 = SUBSYSTEM | 3;
+    pub const GET_CHAIN: u16 = SUBSYSTEM | 4;
+    pub const DELETE_CHAIN: u16 = SUBSYSTEM | 5;
+    pub const NEW_RULE: u16 = SUBSYSTEM | 6;
+    pub const GET_RULE: u16 = SUBSYSTEM | 7;
+    pub const DELETE_RULE: u16 = SUBSYSTEM | 8;
+    pub const NEW_SET: u16 = SUBSYSTEM | 9;
+    pub const GET_SET: u16 = SUBSYSTEM | 10;
+    pub const NEW_ELEMENTS: u16 = SUBSYSTEM | 12;
+    pub const GET_ELEMENTS: u16 = SUBSYSTEM | 13;
+    pub const DELETE_ELEMENTS: u16 = SUBSYSTEM | 14;
+}
+
+/// The attribute that names the table, which is the same in the messages of all kinds of object.
+const TABLE: u16 = 1;
+const NFTABLES: &str = "nftables (module nf_tables)";
+
+/// Each part of Marline has one table for each family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Table {
+    pub family: Family,
+    pub name: &'static str,
+}
+
+impl std::fmt::Display for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "nftables table {} {}", if self.family == Family::V4 { "ip" } else { "ip6" }, self.name)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layout {
+    pub sets: Vec<&'static Set>,
+    pub chains: Vec<Chain>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Chain {
+    pub name: String,
+    pub hook: Option<Hook>,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hook {
+    pub nat: bool,
+    pub point: Point,
+    pub priority: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Point {
+    Prerouting = 0,
+    Output = 3,
+    Postrouting = 4,
+}
+
+impl Chain {
+    pub fn new(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Self {
+        Self { name: name.into(), hook: None, rules: rules.into_iter().collect() }
+    }
+
+    /// A chain that sees the first packet of each connection at `point`.
+    pub fn nat(self, point: Point, priority: i32) -> Self {
+        Self { hook: Some(Hook { nat: true, point, priority }), ..self }
+    }
+
+    /// A chain that sees every packet at `point`.
+    pub fn filter(self, point: Point, priority: i32) -> Self {
+        Self { hook: Some(Hook { nat: false, point, priority }), ..self }
+    }
+}
+
+impl Hook {
+    fn kind(self) -> &'static str {
+        if self.nat { "nat" } else { "filter" }
+    }
+}
+
+/// A connection to nftables.
+pub struct Nft(Socket);
+
+impl Nft {
+    pub fn open() -> Result<Self> {
+        Socket::open().map(Self).during("open a netfilter socket").map_err(|error| error.needing(NFTABLES))
+    }
+
+    /// Makes a table hold exactly `layout` and `elements`, in one transaction. What is already right stays as it
+    /// is. Returns how many changes that took.
+    pub(crate) fn sync(
+        &mut self,
+        table: Table,
+        layout: &Layout,
+        elements: impl Iterator<Item = Element>,
+    ) -> Result<usize> {
+        let found = self.read(table, layout)?;
+        self.converge(table, found, layout, elements)
+    }
+
+    /// The second half of [`Self::sync`], for callers that adopt something from what [`Self::read`] found.
+    pub(crate) fn converge(
+        &mut self,
+        table: Table,
+        found: Option<Found>,
+        layout: &Layout,
+        elements: impl Iterator<Item = Element>,
+    ) -> Result<usize> {
+        let mut transaction = Transaction::default();
+        let mut found = found.unwrap_or_else(|| {
+            transaction.replace_table(table);
+            Found::default()
+        });
+        for set in layout.sets.iter().filter(|set| !found.sets.contains_key(set.name)) {
+            transaction.add_set(table, set);
+        }
+        for chain in &layout.chains {
+            let fingerprints = found.chains.remove(&chain.name);
+            if fingerprints.is_none_or(|found| !found.into_iter().eq(chain.rules.iter().map(Rule::fingerprint))) {
+                transaction.put_chain(table, chain.clone());
+            }
+        }
+        for name in found.chains.into_keys() {
+            transaction.delete_chain(table, name);
+        }
+        for element in elements {
+            match found.sets.get_mut(element.set.name).and_then(|(_, elements)| elements.remove(&element.key)) {
+                Some(value) if value == element.value => continue,
+                Some(_) => transaction.delete(table, element.set, &element.key),
+                None => {}
+            }
+            transaction.add(table, &element);
+        }
+        for (set, elements) in found.sets.into_values() {
+            elements.keys().for_each(|key| transaction.delete(table, set, key));
+        }
+        self.commit(transaction)
+    }
+
+    /// Deletes the tables named `name`. A repeated call does nothing.
+    fn remove(&mut self, name: &'static str) -> Result<usize> {
+        let mut transaction = Transaction::default();
+        for table in Family::BOTH.map(|family| Table { family, name }) {
+            if self.flags(table)?.is_some() {
+                transaction.delete_table(table);
+            }
+        }
+        self.commit(transaction)
+    }
+
+    /// Applies all of a transaction or none of it, and returns how many changes it had.
+    pub(crate) fn commit(&mut self, transaction: Transaction) -> Result<usize> {
+        let changes = transaction.changes();
+        if changes == 0 {
+            return Ok(0);
+        }
+        let (messages, steps) = transaction.encode();
+        let Some((sequence, cause)) = self.0.send(&messages).during("send to nftables")?.into_iter().next() else {
+            return Ok(changes);
+        };
+        Err(match (sequence as usize).checked_sub(1).and_then(|position| steps.get(position)) {
+            Some(step) => step.error(cause),
+            None => Error::new("change nftables", cause).needing(NFTABLES),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expression_that_the_kernel_lacks_is_reported_as_a_missing_feature() {
+        let attempt = || {
+            let table = Table { family: Family::V4, name: "marline-test" };
+            let chain = Chain::new("test", [Rule::new(Family::V4).expression("nonexistent", |it| it)]);
+            let mut nft = Nft::open().unwrap();
+            let error =
+                nft.sync(table, &Layout { sets: Vec::new(), chains: vec![chain] }, std::iter::empty()).unwrap_err();
+            assert_eq!(nft.flags(table).unwrap(), None, "a failed transaction leaves nothing");
+            error
+        };
+        let error = crate::netns::sealed(attempt).unwrap();
+        assert!(error.is_unsupported());
+        assert!(error.to_string().contains("the kernel lacks one of the modules nft_ct, "), "{error}");
+    }
+}

@@ -1,0 +1,142 @@
+use std::collections::HashMap;
+use std::io;
+
+use super::rule::FINGERPRINT;
+use super::set::step;
+use super::{Key, Layout, NFTABLES, Nft, Set, TABLE, Table, Value, message};
+use crate::error::{During, Result};
+use crate::netfilter::{Attributes, Writer};
+
+/// How often a dump is repeated when another program changes the rules during it.
+const ATTEMPTS: usize = 5;
+
+/// What a table holds.
+#[derive(Default)]
+pub(crate) struct Found {
+    /// The fingerprints of each chain's rules; 0 for a rule that is not Marline's.
+    pub(super) chains: HashMap<String, Vec<u64>>,
+    /// The elements of dynamic sets are left out.
+    pub(super) sets: HashMap<&'static str, (&'static Set, HashMap<Key, Value>)>,
+}
+
+impl Found {
+    /// The data that `map` has for `key`.
+    pub fn data(&self, map: &Set, key: &Key) -> Option<&Key> {
+        match self.sets.get(map.name)?.1.get(key)? {
+            Value::Data(data) => Some(data),
+            _ => None,
+        }
+    }
+}
+
+impl Nft {
+    /// `None` if there is no such table, or one that cannot be turned into `layout` and must be replaced.
+    pub(crate) fn read(&mut self, table: Table, layout: &Layout) -> Result<Option<Found>> {
+        if self.flags(table)? != Some(0) {
+            return Ok(None);
+        }
+        let mut attempts = std::iter::repeat_with(|| self.read_once(table, layout)).take(ATTEMPTS);
+        match attempts.find(|result| !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            // Where no read gets through, writing everything is still right.
+            result => result.unwrap_or(Ok(None)).during(format_args!("read {table}")),
+        }
+    }
+
+    /// The table's flags, if it exists. One with any is dormant or has another owner.
+    pub(super) fn flags(&mut self, table: Table) -> Result<Option<u32>> {
+        let mut flags = None;
+        let dumped = self.0.dump(
+            message::GET_TABLE,
+            table.family,
+            |_| {},
+            |it| {
+                flags = flags.or((it.get(TABLE).text() == table.name).then(|| it.get(2).u32()));
+            },
+        );
+        match dumped {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(flags),
+            // This is how netfilter answers for a subsystem that it does not have.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
+            }
+            other => other.map(|()| flags),
+        }
+        .during("list the nftables tables")
+        .map_err(|error| error.needing(NFTABLES))
+    }
+
+    fn dump(&mut self, kind: u16, table: Table, set: Option<&Set>, mut each: impl FnMut(Attributes)) -> io::Result<()> {
+        let filter = |out: &mut Writer| {
+            out.text(TABLE, table.name);
+            set.into_iter().for_each(|set| _ = out.text(2, set.name));
+        };
+        self.0.dump(kind, table.family, filter, |it| {
+            if it.get(TABLE).text() == table.name {
+                each(it);
+            }
+        })
+    }
+
+    fn read_once(&mut self, table: Table, layout: &Layout) -> io::Result<Option<Found>> {
+        let (mut found, mut fits) = (Found::default(), true);
+        self.dump(message::GET_CHAIN, table, None, |chain| {
+            let (name, hook) = (chain.get(3).text(), chain.get(4));
+            let actual = (!hook.0.is_empty())
+                .then(|| (chain.get(7).text(), hook.get(1).u32(), hook.get(2).u32(), chain.get(5).u32()));
+            let wanted = layout.chains.iter().find(|chain| chain.name == name).and_then(|chain| chain.hook);
+            fits &= actual
+                == wanted.map(|hook| (hook.kind(), hook.point as u32, hook.priority as u32, libc::NF_ACCEPT as u32));
+            found.chains.insert(name.to_owned(), Vec::new());
+        })?;
+        self.dump(message::GET_RULE, table, None, |rule| {
+            let fingerprint = rule.get(7).0.strip_prefix(&[FINGERPRINT, 8]).and_then(|bytes| bytes.try_into().ok());
+            found
+                .chains
+                .entry(rule.get(2).text().to_owned())
+                .or_default()
+                .push(fingerprint.map_or(0, u64::from_be_bytes));
+        })?;
+        self.dump(message::GET_SET, table, None, |set| {
+            let signature = [3, 5, 4].map(|attribute| set.get(attribute).u32());
+            match layout.sets.iter().find(|it| it.name == set.get(2).text() && it.signature(table.family) == signature)
+            {
+                Some(wanted) => _ = found.sets.insert(wanted.name, (wanted, HashMap::new())),
+                None => fits = false,
+            }
+        })?;
+        if !fits {
+            return Ok(None);
+        }
+        for (set, elements) in found.sets.values_mut().filter(|(set, _)| !set.is_dynamic()) {
+            *elements = self.elements(table, set)?;
+        }
+        Ok(Some(found))
+    }
+
+    fn elements(&mut self, table: Table, set: &Set) -> io::Result<HashMap<Key, Value>> {
+        let (mut elements, mut boundaries) = (HashMap::new(), Vec::new());
+        self.dump(message::GET_ELEMENTS, table, Some(set), |list| {
+            for (_, element) in list.get(3).iter() {
+                let (key, data) = (Key([element.get(1).get(1).0, element.get(10).get(1).0].concat()), element.get(2));
+                if set.has_boundaries() {
+                    boundaries.push((key.0, element.get(3).u32() & 1 == 0));
+                    continue;
+                }
+                let value = match (data.get(1).0, data.get(2)) {
+                    ([], Attributes([])) => Value::None,
+                    ([], verdict) => Value::Jump(verdict.get(2).text().to_owned()),
+                    (bytes, _) => Value::Data(Key(bytes.to_vec())),
+                };
+                elements.insert(key, value);
+            }
+        })?;
+        // Where one range ends as the next starts, the end sorts first.
+        boundaries.sort();
+        for (position, (first, _)) in boundaries.iter().enumerate().filter(|(_, (_, starts))| *starts) {
+            let last = boundaries.get(position + 1).map_or_else(|| vec![0xff; first.len()], |(end, _)| step(end, -1));
+            elements.insert(Key([&first[..], &last].concat()), Value::None);
+        }
+        Ok(elements)
+    }
+}

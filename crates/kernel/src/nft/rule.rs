@@ -1,0 +1,207 @@
+//! Rules, built in the order in which `nft` prints them. Attribute numbers are those of
+//! `linux/netfilter/nf_tables.h`.
+
+use std::net::SocketAddr;
+
+use marline_model::net::{Family, Protocol};
+
+use super::{Key, Set, Type};
+use crate::netfilter::{Writer, family_number};
+
+/// The first of the 32-bit registers.
+const REGISTER: u32 = 8;
+const VERDICT_REGISTER: u32 = 0;
+/// The type under which a rule's user data holds its fingerprint. `nft` skips types that it does not know.
+pub(super) const FINGERPRINT: u8 = b'M';
+
+/// Something that a rule can read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Field {
+    Saddr,
+    Daddr,
+    Protocol,
+    Dport,
+    /// The connection's destination before translation.
+    OriginalDaddr,
+    OriginalDport,
+    /// A number below the given one.
+    Random(u32),
+    Constant(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Verdict<'a> {
+    Accept,
+    Drop,
+    Jump(&'a str),
+    Goto(&'a str),
+}
+
+impl Verdict<'_> {
+    pub(super) fn encode(self, data: &mut Writer) {
+        data.nested(2, |verdict| {
+            match self {
+                Self::Drop => verdict.u32(1, 0),
+                Self::Accept => verdict.u32(1, 1),
+                Self::Jump(chain) => verdict.u32(1, -3i32 as u32).text(2, chain),
+                Self::Goto(chain) => verdict.u32(1, -4i32 as u32).text(2, chain),
+            };
+        });
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rule {
+    family: Family,
+    expressions: Writer,
+}
+
+impl Rule {
+    pub fn new(family: Family) -> Self {
+        Self { family, expressions: Writer::default() }
+    }
+
+    /// `fields @set`
+    pub fn within(self, fields: &[Field], set: &Set) -> Self {
+        self.load(fields).expression("lookup", |it| it.text(1, set.name).u32(2, REGISTER))
+    }
+
+    /// `fields != @set`
+    pub fn outside(self, fields: &[Field], set: &Set) -> Self {
+        self.load(fields).expression("lookup", |it| it.text(1, set.name).u32(2, REGISTER).u32(5, 1))
+    }
+
+    /// `meta l4proto protocol`
+    pub fn protocol(self, protocol: Protocol) -> Self {
+        self.load(&[Field::Protocol]).compare(true, &[protocol as u8])
+    }
+
+    /// `numgen random mod count 0`
+    pub fn one_in(self, count: u32) -> Self {
+        self.load(&[Field::Random(count)]).compare(true, &[0; 4])
+    }
+
+    /// `fib address type local`, or its opposite, for the source or destination address.
+    pub fn on_node(self, address: Field, is: bool) -> Self {
+        let which = if matches!(address, Field::Saddr) { 1 } else { 2 };
+        let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+        self.expression("fib", |it| it.u32(1, REGISTER).u32(2, 3).u32(3, which)).compare(is, &local)
+    }
+
+    /// `ct status dnat`
+    pub fn translated(self) -> Self {
+        self.expression("ct", |it| it.u32(1, REGISTER).u32(2, 2)).mask(&0x20u32.to_ne_bytes()).compare(false, &[0; 4])
+    }
+
+    /// `update @set { fields timeout seconds }`
+    pub fn remember(self, fields: &[Field], set: &Set, seconds: u32) -> Self {
+        let timeout = (u64::from(seconds) * 1000).to_be_bytes();
+        self.load(fields).expression("dynset", |it| it.text(1, set.name).u32(3, 1).u32(4, REGISTER).bytes(6, &timeout))
+    }
+
+    pub fn then(self, verdict: Verdict) -> Self {
+        self.expression("immediate", |it| it.u32(1, VERDICT_REGISTER).nested(2, |data| verdict.encode(data)))
+    }
+
+    /// `fields vmap @map`
+    pub fn vmap(self, fields: &[Field], map: &Set) -> Self {
+        self.load(fields).expression("lookup", |it| it.text(1, map.name).u32(2, REGISTER).u32(3, VERDICT_REGISTER))
+    }
+
+    /// `dnat to fields map @map`, for a map to an address and a port. A key that is not there ends the rule.
+    pub fn dnat_by(self, fields: &[Field], map: &Set) -> Self {
+        self.load(fields).expression("lookup", |it| it.text(1, map.name).u32(2, REGISTER).u32(3, REGISTER)).dnat()
+    }
+
+    /// `dnat to target`
+    pub fn dnat_to(self, target: SocketAddr) -> Self {
+        let (address, port_register) = (Key::default().address(target.ip()), self.port_register());
+        self.expression("immediate", |it| it.u32(1, REGISTER).nested(2, |data| _ = data.bytes(1, &address.0)))
+            .expression("immediate", |it| {
+                it.u32(1, port_register).nested(2, |data| _ = data.bytes(1, &target.port().to_be_bytes()))
+            })
+            .dnat()
+    }
+
+    /// `masquerade fully-random`. Random ports keep simultaneous connections from colliding.
+    pub fn masquerade(self) -> Self {
+        self.expression("masq", |it| it.u32(1, 0x10))
+    }
+
+    /// `meta l4proto tcp reject with tcp reset`. A reset, unlike an ICMP error, is not rate-limited.
+    pub fn reset(self) -> Self {
+        self.protocol(Protocol::Tcp).expression("reject", |it| it.u32(1, 1))
+    }
+
+    /// `reject`, with the ICMP error "port unreachable".
+    pub fn unreachable(self) -> Self {
+        let code = if self.family == Family::V4 { 3 } else { 4 };
+        self.expression("reject", |it| it.u32(1, 0).bytes(2, &[code]))
+    }
+
+    /// Identifies the rule in the kernel, where it is stored beside it.
+    pub(super) fn fingerprint(&self) -> u64 {
+        marline_model::fingerprint(&self.expressions.0)
+    }
+
+    pub(super) fn encode(&self, out: &mut Writer) {
+        out.nested(4, |list| list.0.extend(&self.expressions.0));
+        out.bytes(7, &[&[FINGERPRINT, 8][..], &self.fingerprint().to_be_bytes()].concat());
+    }
+
+    pub(super) fn expression(mut self, name: &str, data: impl FnOnce(&mut Writer) -> &mut Writer) -> Self {
+        self.expressions.nested(1, |expression| _ = expression.text(1, name).nested(2, |it| _ = data(it)));
+        self
+    }
+
+    fn port_register(&self) -> u32 {
+        REGISTER + Type::Address.size(self.family) as u32 / 4
+    }
+
+    fn dnat(self) -> Self {
+        let (family, port_register) = (family_number(self.family).into(), self.port_register());
+        self.expression("nat", |it| it.u32(1, 1).u32(2, family).u32(3, REGISTER).u32(5, port_register))
+    }
+
+    fn mask(self, mask: &[u8]) -> Self {
+        self.expression("bitwise", |it| {
+            it.u32(1, REGISTER).u32(2, REGISTER).u32(3, mask.len() as u32);
+            it.nested(4, |data| _ = data.bytes(1, mask)).nested(5, |data| _ = data.bytes(1, &vec![0; mask.len()]))
+        })
+    }
+
+    fn compare(self, equal: bool, value: &[u8]) -> Self {
+        self.expression("cmp", |it| {
+            it.u32(1, REGISTER).u32(2, (!equal).into()).nested(3, |data| _ = data.bytes(1, value))
+        })
+    }
+
+    /// Puts the fields into consecutive registers.
+    fn load(mut self, fields: &[Field]) -> Self {
+        let (v4, size) = (self.family == Family::V4, Type::Address.size(self.family) as u32);
+        let source = if v4 { 12 } else { 8 };
+        let mut register = REGISTER;
+        for field in fields {
+            let payload = |rule: Self, header, offset, length| {
+                rule.expression("payload", |it| it.u32(1, register).u32(2, header).u32(3, offset).u32(4, length))
+            };
+            let original = |rule: Self, key| rule.expression("ct", |it| it.u32(1, register).u32(2, key).bytes(3, &[0]));
+            let random = |rule: Self, modulus, offset| {
+                rule.expression("numgen", |it| it.u32(1, register).u32(2, modulus).u32(3, 1).u32(4, offset))
+            };
+            self = match *field {
+                Field::Saddr => payload(self, 1, source, size),
+                Field::Daddr => payload(self, 1, source + size, size),
+                Field::Protocol => self.expression("meta", |it| it.u32(1, register).u32(2, 16)),
+                Field::Dport => payload(self, 2, 2, 2),
+                Field::OriginalDaddr => original(self, if v4 { 20 } else { 22 }),
+                Field::OriginalDport => original(self, 12),
+                Field::Random(count) => random(self, count, 0),
+                // Older versions of `nft` cannot list a literal inside a concatenation.
+                Field::Constant(value) => random(self, 1, value),
+            };
+            register += if matches!(field, Field::Saddr | Field::Daddr | Field::OriginalDaddr) { size / 4 } else { 1 };
+        }
+        self
+    }
+}

@@ -1,0 +1,126 @@
+//! Packet sockets for ARP and neighbour discovery, and the multicast groups that the latter needs.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::Ipv6Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use marline_model::net::Family;
+use nix::sys::socket::{LinkAddr, MsgFlags, SockaddrLike, bind, recvfrom, sendto, setsockopt, sockopt};
+use socket2::{Domain, SockFilter, Socket, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::error::{During, Result};
+
+/// A socket can join only as many groups as fit into `net.core.optmem_max`.
+const GROUPS_PER_SOCKET: usize = 128;
+
+/// Sends and receives one family's neighbour frames on all interfaces. Unlike an ICMPv6 socket, it also sees
+/// solicitations that are sent straight to an address that is on no interface.
+pub struct NeighbourSocket {
+    socket: AsyncFd<OwnedFd>,
+    ethertype: u16,
+}
+
+fn link_address(ethertype: u16, interface: u32) -> io::Result<LinkAddr> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: ethertype.to_be(),
+        sll_ifindex: interface as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    // SAFETY: the pointer is to a whole `sockaddr_ll`, which the call copies.
+    unsafe { LinkAddr::from_raw((&raw const address).cast(), None) }.ok_or_else(|| io::ErrorKind::InvalidInput.into())
+}
+
+impl NeighbourSocket {
+    pub fn open(family: Family) -> Result<Self> {
+        use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET};
+        let ethertype = if family == Family::V4 { libc::ETH_P_ARP } else { libc::ETH_P_IPV6 } as u16;
+        let load = |offset| SockFilter::new((BPF_LD | BPF_B | BPF_ABS) as u16, 0, 0, offset);
+        let equals = |value, yes, no| SockFilter::new((BPF_JMP | BPF_JEQ | BPF_K) as u16, yes, no, value);
+        let keep = |bytes| SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, bytes);
+        let open = || {
+            let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+            if family == Family::V6 {
+                // ICMPv6, of the types 135 and 136.
+                let filter = [
+                    load(20),
+                    equals(58, 0, 4),
+                    load(54),
+                    equals(135, 1, 0),
+                    equals(136, 0, 1),
+                    keep(u32::MAX),
+                    keep(0),
+                ];
+                socket.attach_filter(&filter)?;
+            }
+            // Room for the announcements of some thousand addresses at once.
+            setsockopt(&socket, sockopt::SndBufForce, &(4 << 20))?;
+            bind(socket.as_raw_fd(), &link_address(ethertype, 0)?)?;
+            crate::process::register(socket.into())
+        };
+        let socket =
+            open().during("open a packet socket").map_err(|error| error.needing("packet sockets (CONFIG_PACKET)"))?;
+        Ok(Self { socket, ethertype })
+    }
+
+    /// The next frame that was meant for this machine, and the index of its interface.
+    pub async fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<(&'a [u8], u32)> {
+        loop {
+            let receive = |socket: &OwnedFd| Ok(recvfrom::<LinkAddr>(socket.as_raw_fd(), buffer)?);
+            if let (length, Some(from)) = self.socket.async_io(Interest::READABLE, receive).await?
+                && from.pkttype() < libc::PACKET_OTHERHOST
+            {
+                return Ok((&buffer[..length], from.ifindex() as u32));
+            }
+        }
+    }
+
+    /// Sends a whole Ethernet frame, without waiting.
+    pub fn send(&self, interface: u32, frame: &[u8]) -> io::Result<()> {
+        sendto(self.socket.as_raw_fd(), frame, &link_address(self.ethertype, interface)?, MsgFlags::empty())?;
+        Ok(())
+    }
+}
+
+/// Memberships in IPv6 multicast groups, which switches that snoop and network cards that filter go by.
+#[derive(Default)]
+pub struct Groups {
+    sockets: Vec<(Socket, usize)>,
+    /// The socket of each interface's group.
+    joined: BTreeMap<(u32, Ipv6Addr), usize>,
+}
+
+impl Groups {
+    /// Makes the node a member of exactly these groups on these interfaces.
+    pub fn sync(&mut self, wanted: &BTreeSet<(u32, Ipv6Addr)>) -> Result<()> {
+        for ((interface, group), at) in self.joined.extract_if(.., |membership, _| !wanted.contains(membership)) {
+            // It fails only if the interface is gone, and the membership with it.
+            _ = self.sockets[at].0.leave_multicast_v6(&group, interface);
+            self.sockets[at].1 -= 1;
+        }
+        for &(interface, group) in wanted {
+            if self.joined.contains_key(&(interface, group)) {
+                continue;
+            }
+            let at =
+                self.sockets.iter().position(|(_, count)| *count < GROUPS_PER_SOCKET).unwrap_or(self.sockets.len());
+            if at == self.sockets.len() {
+                self.sockets.push((Socket::new(Domain::IPV6, Type::DGRAM, None).during("open an IPv6 socket")?, 0));
+            }
+            self.sockets[at]
+                .0
+                .join_multicast_v6(&group, interface)
+                .during(format_args!("join the multicast group {group}"))?;
+            self.sockets[at].1 += 1;
+            self.joined.insert((interface, group), at);
+        }
+        Ok(())
+    }
+}

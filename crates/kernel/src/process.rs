@@ -1,0 +1,75 @@
+//! The calling process: its privileges, priority and memory, and descriptors passed to it.
+#![allow(unsafe_code)]
+
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use tokio::io::unix::AsyncFd;
+
+/// The capabilities that an agent needs, by number: links and rules, packet sockets, and pods' namespaces.
+const NEEDED: [(u32, &str); 3] = [(12, "CAP_NET_ADMIN"), (13, "CAP_NET_RAW"), (21, "CAP_SYS_ADMIN")];
+
+/// The capabilities that an agent needs and this process lacks.
+pub fn missing_capabilities() -> Vec<&'static str> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    NEEDED.iter().filter(|(bit, _)| effective.is_some_and(|set| set >> bit & 1 == 0)).map(|(_, name)| *name).collect()
+}
+
+/// Lets the calling thread run ahead of ordinary work, as far as its privileges and cgroup allow.
+pub fn hurry_thread() {
+    // SAFETY: `sched_param` is plain data for which zero is valid, and the calls only read it. On Linux, the id 0
+    // means the calling thread.
+    unsafe {
+        let mut parameters: libc::sched_param = std::mem::zeroed();
+        parameters.sched_priority = 1;
+        if libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_RR, &parameters) != 0 {
+            libc::setpriority(libc::PRIO_PROCESS, 0, -20);
+        }
+    }
+}
+
+/// Hands freed memory back to the kernel, which glibc does not do by itself after a burst of small allocations.
+pub fn release_memory() {
+    // SAFETY: the call has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Lets Tokio wait for a socket that it has no type for.
+pub(crate) fn register(socket: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` is open and the same until it is dropped, and no caller swaps it for another.
+    Ok(unsafe { AsyncFd::register(socket) }?)
+}
+
+/// Reads from a Unix socket, and takes the descriptor that came with the bytes, if one did.
+pub fn receive_with_descriptor(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+    let (mut control, mut buffers) = (nix::cmsg_space!(RawFd), [IoSliceMut::new(buffer)]);
+    let message =
+        recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let mut descriptors = Vec::new();
+    for control in message.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(received) = control {
+            // SAFETY: the kernel has just created these descriptors for this process, and nothing else knows them.
+            descriptors.extend(received.into_iter().map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }));
+        }
+    }
+    Ok((message.bytes, descriptors.pop()))
+}
+
+/// Whether a process of root's listens on this TCP port. Other users' sockets are no evidence of anything.
+pub fn root_listens_on(port: u16) -> bool {
+    use std::io::BufRead;
+    let suffix = format!(":{port:04X}");
+    ["tcp", "tcp6"].iter().filter_map(|name| std::fs::File::open(format!("/proc/thread-self/net/{name}")).ok()).any(
+        |file| {
+            let rows = io::BufReader::new(file).lines().skip(1).map_while(Result::ok);
+            let rows = rows.map(|row| row.split_whitespace().map(str::to_owned).collect::<Vec<_>>());
+            // Listening sockets, in state 0A, come first.
+            rows.take_while(|row| row.len() > 7 && row[3] == "0A").any(|row| row[1].ends_with(&suffix) && row[7] == "0")
+        },
+    )
+}

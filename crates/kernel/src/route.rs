@@ -1,0 +1,300 @@
+//! Links, addresses, routes and neighbours, over the routing netlink.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use futures::{Stream, StreamExt, TryStreamExt};
+use ipnet::IpNet;
+use marline_model::net::{Family, Interface, Mac};
+use marline_model::pods::is_link_name;
+use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
+use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::neighbour::NeighbourState;
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
+use rtnetlink::{Handle, MulticastGroup};
+use tokio::task::JoinHandle;
+
+use crate::error::{During, Result};
+use crate::pods::TUNNEL;
+
+/// The protocol number that marks Marline's routes.
+const PROTOCOL: RouteProtocol = RouteProtocol::Other(77);
+
+/// A route of Marline's in the main table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route {
+    pub to: IpNet,
+    /// With none, the destination is unreachable.
+    pub link: Option<u32>,
+    pub via: Option<IpAddr>,
+    /// The source address for the node's own packets.
+    pub source: Option<IpAddr>,
+}
+
+pub(crate) fn address_family(family: Family) -> AddressFamily {
+    if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+impl Route {
+    fn message(&self) -> RouteMessage {
+        let mut message = RouteMessage::default();
+        message.header = RouteHeader {
+            address_family: address_family(Family::of(self.to.addr())),
+            destination_prefix_length: self.to.prefix_len(),
+            table: RouteHeader::RT_TABLE_MAIN,
+            protocol: PROTOCOL,
+            // With the scope of a link, the node would talk to its pods from their gateway's link-local address.
+            scope: RouteScope::Universe,
+            kind: if self.link.is_some() { RouteType::Unicast } else { RouteType::Unreachable },
+            // No gateway here is on a subnet of its link.
+            flags: if self.via.is_some() { RouteFlags::Onlink } else { RouteFlags::empty() },
+            ..RouteHeader::default()
+        };
+        message.attributes.push(RouteAttribute::Destination(self.to.addr().into()));
+        message.attributes.extend(self.link.map(RouteAttribute::Oif));
+        message.attributes.extend(self.via.map(|via| RouteAttribute::Gateway(via.into())));
+        message.attributes.extend(self.source.map(|source| RouteAttribute::PrefSource(source.into())));
+        message
+    }
+
+    fn read(message: &RouteMessage) -> Option<Self> {
+        let header =
+            Some(&message.header).filter(|it| it.protocol == PROTOCOL && it.table == RouteHeader::RT_TABLE_MAIN)?;
+        let family = Family::BOTH.into_iter().find(|family| address_family(*family) == header.address_family)?;
+        let address = |address: &RouteAddress| match address {
+            RouteAddress::Inet(address) => Some(IpAddr::from(*address)),
+            RouteAddress::Inet6(address) => Some(IpAddr::from(*address)),
+            _ => None,
+        };
+        let mut route = Self { to: family.everything(), link: None, via: None, source: None };
+        for attribute in &message.attributes {
+            match attribute {
+                RouteAttribute::Destination(to) => {
+                    route.to = IpNet::new(address(to)?, header.destination_prefix_length).ok()?
+                }
+                RouteAttribute::Oif(link) if header.kind == RouteType::Unicast => route.link = Some(*link),
+                RouteAttribute::Gateway(via) => route.via = address(via),
+                RouteAttribute::PrefSource(source) => route.source = address(source),
+                _ => {}
+            }
+        }
+        Some(route)
+    }
+}
+
+pub(crate) fn link_name(link: &LinkMessage) -> &str {
+    let name =
+        link.attributes.iter().find_map(|it| if let LinkAttribute::IfName(name) = it { Some(name) } else { None });
+    name.map_or("", String::as_str)
+}
+
+/// A link as the model knows it, without its addresses.
+pub(crate) fn interface(link: &LinkMessage) -> Interface {
+    let flags = link.header.flags;
+    let (index, name, running) =
+        (link.header.index, link_name(link).into(), flags.contains(LinkFlags::Up | LinkFlags::LowerUp));
+    let mut interface = Interface { index, name, mtu: 0, mac: None, running, addresses: Vec::new() };
+    let resolves = link.header.link_layer_type == LinkLayerType::Ether && !flags.contains(LinkFlags::Noarp);
+    for attribute in &link.attributes {
+        match attribute {
+            LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
+            LinkAttribute::Address(mac) if resolves => interface.mac = mac[..].try_into().ok().map(Mac),
+            _ => {}
+        }
+    }
+    interface
+}
+
+/// The address in a message, unless it is valid only on its link or in this machine.
+fn global_address(message: &AddressMessage) -> Option<IpNet> {
+    let (mut local, mut address) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(own) => local = Some(*own),
+            AddressAttribute::Address(own_or_peer) => address = Some(*own_or_peer),
+            _ => {}
+        }
+    }
+    let global = !matches!(message.header.scope, AddressScope::Link | AddressScope::Host);
+    IpNet::new(local.or(address).filter(|_| global)?, message.header.prefix_len).ok()
+}
+
+/// Treats "it is not there" as success.
+pub(crate) fn already_gone(result: Result<()>) -> Result<()> {
+    let gone = [libc::ENOENT, libc::ENODEV, libc::ESRCH, libc::EADDRNOTAVAIL];
+    result.or_else(|error| if gone.into_iter().any(|errno| error.is(errno)) { Ok(()) } else { Err(error) })
+}
+
+/// A connection to one network namespace. It needs a Tokio runtime.
+pub struct Netlink {
+    pub(crate) handle: Handle,
+    connection: JoinHandle<()>,
+}
+
+impl Drop for Netlink {
+    /// An open socket would keep a pod's namespace alive.
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().during("open a routing socket")?;
+        Ok(Self { handle, connection: tokio::spawn(connection) })
+    }
+
+    pub(crate) fn open_in(netns: BorrowedFd) -> Result<Self> {
+        let runtime = tokio::runtime::Handle::current();
+        crate::netns::within(netns, || {
+            let _entered = runtime.enter();
+            Self::open()
+        })?
+    }
+
+    /// The node's interfaces, without Marline's own.
+    pub async fn interfaces(&self) -> Result<Vec<Interface>> {
+        let links = self.links().await?;
+        let foreign = links.iter().filter(|link| link_name(link) != TUNNEL && !is_link_name(link_name(link)));
+        let mut interfaces: BTreeMap<_, _> = foreign.map(|link| (link.header.index, interface(link))).collect();
+        for (link, address) in self.addresses().await? {
+            interfaces.get_mut(&link).into_iter().for_each(|interface| interface.addresses.push(address));
+        }
+        Ok(interfaces.into_values().collect())
+    }
+
+    pub(crate) async fn links(&self) -> Result<Vec<LinkMessage>> {
+        self.handle.link().get().execute().try_collect().await.during("list the links")
+    }
+
+    pub(crate) async fn link(&self, name: &str) -> Result<Option<LinkMessage>> {
+        match self
+            .handle
+            .link()
+            .get()
+            .match_name(name)
+            .execute()
+            .try_next()
+            .await
+            .during(format_args!("look up link {name}"))
+        {
+            Err(error) if error.is(libc::ENODEV) => Ok(None),
+            result => result,
+        }
+    }
+
+    /// The index of a link that must exist.
+    pub(crate) async fn index(&self, name: &str) -> Result<u32> {
+        let link = self.link(name).await?.ok_or(nix::Error::ENODEV).during(format_args!("find link {name}"))?;
+        Ok(link.header.index)
+    }
+
+    pub(crate) async fn set_link(&self, name: &str, change: LinkMessage) -> Result<()> {
+        self.handle.link().set(change).execute().await.during(format_args!("configure link {name}"))
+    }
+
+    /// A repeated call does nothing.
+    pub(crate) async fn delete_link(&self, name: &str) -> Result<()> {
+        let request = self.handle.link().del_with_message(rtnetlink::LinkUnspec::new_with_name(name).build());
+        already_gone(request.execute().await.during(format_args!("delete link {name}")))
+    }
+
+    /// All global addresses, with their links.
+    pub(crate) async fn addresses(&self) -> Result<Vec<(u32, IpNet)>> {
+        let messages = self.handle.address().get().execute();
+        let addresses =
+            messages.try_filter_map(async |it| Ok(global_address(&it).map(|address| (it.header.index, address))));
+        addresses.try_collect().await.during("list the addresses")
+    }
+
+    fn address_request(&self, link: u32, address: IpNet) -> rtnetlink::AddressAddRequest {
+        let mut request = self.handle.address().add(link, address.addr(), address.prefix_len()).replace();
+        let message = request.message_mut();
+        message.attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
+        // Nobody else can have the address, and checking would keep it from use for a second.
+        message.header.flags =
+            if address.addr().is_ipv6() { AddressHeaderFlags::Nodad } else { AddressHeaderFlags::empty() };
+        if matches!(address.addr(), IpAddr::V4(address) if address.is_link_local()) {
+            message.header.scope = AddressScope::Link;
+        }
+        request
+    }
+
+    pub(crate) async fn put_address(&self, link: u32, address: IpNet) -> Result<()> {
+        self.address_request(link, address).execute().await.during(format_args!("add the address {address}"))
+    }
+
+    pub(crate) async fn delete_address(&self, link: u32, address: IpNet) -> Result<()> {
+        let request = self.handle.address().del(self.address_request(link, address).message_mut().clone());
+        already_gone(request.execute().await.during(format_args!("delete the address {address}")))
+    }
+
+    /// Marline's routes.
+    pub(crate) async fn routes(&self) -> Result<Vec<Route>> {
+        let messages = self.handle.route().get(RouteMessage::default()).execute();
+        messages.try_filter_map(async |message| Ok(Route::read(&message))).try_collect().await.during("list the routes")
+    }
+
+    pub(crate) async fn put_route(&self, route: &Route) -> Result<()> {
+        self.handle
+            .route()
+            .add(route.message())
+            .replace()
+            .execute()
+            .await
+            .during(format_args!("add a route to {}", route.to))
+    }
+
+    pub(crate) async fn delete_route(&self, route: &Route) -> Result<()> {
+        let request = self.handle.route().del(route.message());
+        already_gone(request.execute().await.during(format_args!("delete the route to {}", route.to)))
+    }
+
+    pub(crate) async fn put_neighbour(&self, link: u32, address: IpAddr, mac: Mac) -> Result<()> {
+        let request = self.handle.neighbours().add(link, address).link_layer_address(&mac.0).replace();
+        request.execute().await.during(format_args!("add the neighbour {address}"))
+    }
+}
+
+/// What may have changed in the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Disturbance {
+    /// The result of [`Netlink::interfaces`].
+    pub interfaces: bool,
+    /// The tunnel, or what is routed through it.
+    pub tunnel: bool,
+}
+
+/// Reports changes as they happen. It needs a Tokio runtime.
+pub fn disturbances() -> Result<impl Stream<Item = Disturbance> + Unpin> {
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Neigh};
+    let groups = [Link, Neigh, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
+    let (connection, _, messages) = rtnetlink::new_multicast_connection(&groups).during("watch the links")?;
+    tokio::spawn(connection);
+    let disturbances = messages.map(|(message, _)| disturbance(message));
+    Ok(disturbances.filter(|it| std::future::ready(*it != Disturbance::default())))
+}
+
+fn disturbance(message: NetlinkMessage<RouteNetlinkMessage>) -> Disturbance {
+    use RouteNetlinkMessage::{DelAddress, DelLink, DelNeighbour, DelRoute, NewAddress, NewLink};
+    let NetlinkPayload::InnerMessage(message) = message.payload else {
+        // Reports were lost.
+        return Disturbance { interfaces: true, tunnel: true };
+    };
+    let (interfaces, tunnel) = match &message {
+        NewLink(link) | DelLink(link) => (!is_link_name(link_name(link)), link_name(link) == TUNNEL),
+        NewAddress(address) => (global_address(address).is_some(), false),
+        DelAddress(address) => (global_address(address).is_some(), global_address(address).is_some()),
+        DelRoute(route) => (false, Route::read(route).is_some_and(|route| route.via.is_some() || route.link.is_none())),
+        DelNeighbour(neighbour) => {
+            (false, u16::from(neighbour.header.state) & u16::from(NeighbourState::Permanent) != 0)
+        }
+        _ => (false, false),
+    };
+    Disturbance { interfaces, tunnel }
+}

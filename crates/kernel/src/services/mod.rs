@@ -1,0 +1,209 @@
+//! Services in nftables. `layout` has the rules, and `entry` the elements of one frontend.
+
+mod entry;
+mod layout;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry as MapEntry;
+use std::net::SocketAddr;
+
+use marline_model::net::Family;
+use marline_model::services::{Forwarding, Frontend, Scope};
+
+use self::entry::{Entry, arrange, slot};
+use self::layout::{CLUSTER, KEEP_SOURCE, LOCAL, PODS, Side, TOKENS};
+use crate::nft::{Element, Found, Key, Nft, Owner, Table, Transaction, Value};
+use crate::{Result, sysctl};
+
+fn table(family: Family) -> Table {
+    Table { family, name: Services::TABLE }
+}
+
+/// The tables `marline-services`, and a copy of what they hold.
+///
+/// After any error the copy may be wrong, and [`Self::sync`] must come next.
+pub struct Services {
+    nft: Nft,
+    families: Vec<Family>,
+    /// With backends in the order of their slots.
+    installed: HashMap<Frontend, Forwarding>,
+    /// How often each shared element is needed.
+    shared: HashMap<(Family, Element), u32>,
+    /// A token stands for one stay of a backend behind a Service port. One that leaves and returns gets a new
+    /// token, so that its former clients stay where they went. With each token, how often it is needed.
+    tokens: HashMap<Key, (u32, u32)>,
+    next_token: u32,
+}
+
+impl Owner for Services {
+    const TABLE: &'static str = "marline-services";
+
+    /// Nothing changes until the first [`Self::sync`].
+    fn new(nft: Nft) -> Self {
+        let (installed, shared, tokens) = Default::default();
+        // Tokens start at random, since those of earlier runs may still be in use.
+        Self { nft, families: sysctl::families(), installed, shared, tokens, next_token: fastrand::u32(..) }
+    }
+}
+
+impl Services {
+    /// Reads the tables and makes them hold exactly `all`. Returns how many changes that took.
+    pub fn sync(&mut self, scope: &Scope, all: impl Iterator<Item = (Frontend, Forwarding)>) -> Result<usize> {
+        (self.installed, self.shared, self.tokens) = Default::default();
+        self.installed.extend(all.filter(|(frontend, _)| self.families.contains(&frontend.family())));
+        self.families.clone().into_iter().map(|family| self.sync_family(family, scope)).sum()
+    }
+
+    fn sync_family(&mut self, family: Family, scope: &Scope) -> Result<usize> {
+        let mut layout = layout::layout(family);
+        let found = self.nft.read(table(family), &layout)?;
+        let mut common = ranges(family, scope);
+        let mut installed = std::mem::take(&mut self.installed);
+        for (&frontend, forwarding) in installed.iter_mut().filter(|(frontend, _)| frontend.family() == family) {
+            adopt_slots(found.as_ref(), frontend, forwarding);
+            let entry = Entry { frontend, forwarding };
+            common.extend(self.acquire(entry, found.as_ref()));
+            layout.chains.extend(entry.chains(|key| self.token(key)));
+        }
+        self.installed = installed;
+        let entries = self.installed.iter().filter(|(frontend, _)| frontend.family() == family);
+        let entries = entries.map(|(&frontend, forwarding)| Entry { frontend, forwarding });
+        let elements = entries.flat_map(|entry| entry.flags().chain(entry.slots())).chain(common);
+        self.nft.converge(table(family), found, &layout, elements)
+    }
+
+    /// Sets or, with `None`, removes these frontends, each named once, in one transaction. Returns how many changes
+    /// that took.
+    pub fn apply(&mut self, changes: impl Iterator<Item = (Frontend, Option<Forwarding>)>) -> Result<usize> {
+        let mut transaction = Transaction::default();
+        for (frontend, mut new) in changes {
+            if !self.families.contains(&frontend.family()) {
+                continue;
+            }
+            let old = self.installed.remove(&frontend);
+            if let Some(new) = &mut new {
+                arrange(&mut new.backends, backends(&CLUSTER, old.as_ref()).iter().copied().map(Some));
+                new.outside
+                    .iter_mut()
+                    .for_each(|it| arrange(it, backends(&LOCAL, old.as_ref()).iter().copied().map(Some)));
+            }
+            if new != old {
+                self.change(&mut transaction, frontend, old.as_ref(), new.as_ref());
+            }
+            self.installed.extend(new.map(|new| (frontend, new)));
+        }
+        self.nft.commit(transaction)
+    }
+
+    fn change(
+        &mut self,
+        transaction: &mut Transaction,
+        frontend: Frontend,
+        old: Option<&Forwarding>,
+        new: Option<&Forwarding>,
+    ) {
+        let table = table(frontend.family());
+        for side in [&CLUSTER, &LOCAL] {
+            let (old, new) = (backends(side, old), backends(side, new));
+            for number in (0..old.len().max(new.len())).filter(|number| old.get(*number) != new.get(*number)) {
+                let element = |backend: &SocketAddr| slot(side, frontend, number, *backend);
+                old.get(number).map(element).into_iter().for_each(|old| transaction.delete(table, old.set, &old.key));
+                new.get(number).map(element).into_iter().for_each(|new| transaction.add(table, &new));
+            }
+        }
+
+        let [old, new] = [old, new].map(|it| it.map(|forwarding| Entry { frontend, forwarding }));
+        let [old_flags, new_flags] = [old, new].map(|it| it.into_iter().flat_map(Entry::flags).collect::<Vec<_>>());
+        let mut added: Vec<_> = new_flags.iter().filter(|it| !old_flags.contains(it)).cloned().collect();
+        let mut deleted: Vec<_> = old_flags.into_iter().filter(|it| !new_flags.contains(it)).collect();
+        added.extend(new.into_iter().flat_map(|new| self.acquire(new, None)));
+        let [old_chains, new_chains] =
+            [old, new].map(|it| it.map(|it| it.chains(|key| self.token(key))).unwrap_or_default());
+        deleted.extend(old.into_iter().flat_map(|old| self.release(old)));
+        deleted.iter().for_each(|element| transaction.delete(table, element.set, &element.key));
+        added.iter().for_each(|element| transaction.add(table, element));
+
+        for chain in old_chains.iter().filter(|old| new_chains.iter().all(|new| new.name != old.name)) {
+            transaction.delete_chain(table, chain.name.clone());
+        }
+        for chain in new_chains.into_iter().filter(|new| !old_chains.contains(new)) {
+            transaction.put_chain(table, chain);
+        }
+    }
+
+    fn token(&self, key: &Key) -> u32 {
+        self.tokens.get(key).map_or(0, |(token, _)| *token)
+    }
+
+    /// Counts what `entry` shares with others, and returns the elements that it is the first to need.
+    fn acquire(&mut self, entry: Entry, found: Option<&Found>) -> Vec<Element> {
+        let mut first = Vec::new();
+        for element in entry.shared() {
+            let count = self.shared.entry((entry.frontend.family(), element)).or_insert_with_key(|(_, element)| {
+                first.push(element.clone());
+                0
+            });
+            *count += 1;
+        }
+        for key in entry.token_keys() {
+            let (_, count) = self.tokens.entry(key).or_insert_with_key(|key| {
+                let adopted = found.and_then(|found| found.data(&TOKENS, key)?.0.first_chunk().copied());
+                self.next_token = self.next_token.wrapping_add(1) & i32::MAX as u32;
+                let token = adopted.map_or(self.next_token, u32::from_ne_bytes);
+                first.push(TOKENS.entry(key.clone(), Value::Data(Key::default().number(token))));
+                (token, 0)
+            });
+            *count += 1;
+        }
+        first
+    }
+
+    /// Undoes [`Self::acquire`], and returns the elements that nothing needs any more.
+    fn release(&mut self, entry: Entry) -> Vec<Element> {
+        let mut last = Vec::new();
+        for element in entry.shared() {
+            if let MapEntry::Occupied(mut count) = self.shared.entry((entry.frontend.family(), element)) {
+                *count.get_mut() -= 1;
+                last.extend((*count.get() == 0).then(|| count.remove_entry().0.1));
+            }
+        }
+        for key in entry.token_keys() {
+            if let MapEntry::Occupied(mut token) = self.tokens.entry(key) {
+                token.get_mut().1 -= 1;
+                last.extend((token.get().1 == 0).then(|| TOKENS.element(token.remove_entry().0)));
+            }
+        }
+        last
+    }
+}
+
+fn backends<'a>(side: &Side, forwarding: Option<&'a Forwarding>) -> &'a [SocketAddr] {
+    let of = |it: &'a Forwarding| {
+        if side.name == LOCAL.name { it.outside.as_deref() } else { Some(&it.backends[..]) }
+    };
+    forwarding.and_then(of).unwrap_or_default()
+}
+
+/// Orders the backends as the kernel already has them.
+fn adopt_slots(found: Option<&Found>, frontend: Frontend, forwarding: &mut Forwarding) {
+    let sides = [(&CLUSTER, Some(&mut forwarding.backends)), (&LOCAL, forwarding.outside.as_mut())];
+    for (side, backends) in sides.into_iter().filter_map(|(side, backends)| Some((side, backends?))) {
+        let data = |number| found?.data(&side.slots, &entry::key(frontend).number(number));
+        arrange(backends, (0..).map(|number| socket_address(&data(number)?.0)));
+    }
+}
+
+/// The inverse of [`Key::socket`].
+fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
+    let (address, &[high, low, ..]) = bytes.split_last_chunk::<4>()?;
+    Some(SocketAddr::new(crate::netfilter::address(address)?, u16::from_be_bytes([high, low])))
+}
+
+fn ranges(family: Family, scope: &Scope) -> Vec<Element> {
+    let pods: Vec<_> = ipnet::IpNet::aggregate(&scope.pods).into_iter().filter(|it| family.has(it.addr())).collect();
+    let keep_source = if pods.is_empty() { vec![family.everything()] } else { pods.clone() };
+    let sets = [(&PODS, pods), (&KEEP_SOURCE, keep_source)];
+    sets.into_iter()
+        .flat_map(|(set, ranges)| ranges.into_iter().map(|range| set.range(Key::default(), range)))
+        .collect()
+}
