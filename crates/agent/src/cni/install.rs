@@ -1,0 +1,85 @@
+//! Putting the plugin and its configuration where the runtime finds them.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde_json::json;
+
+use super::call::VERSIONS;
+use crate::{Options, files};
+
+const PLUGIN: &str = "marline";
+/// Runtimes use the first file in order of name.
+const CONFIGURATION: &str = "05-marline.conflist";
+const OWN_PROGRAM: &str = "/proc/self/exe";
+
+/// Installs this program as the plugin, and as `loopback` if the node has none. A repeated call does nothing.
+pub fn plugin(options: &Options) -> anyhow::Result<()> {
+    let (path, loopback) = (options.cni_bin_dir.join(PLUGIN), options.cni_bin_dir.join("loopback"));
+    if !same_content(Path::new(OWN_PROGRAM), &path).unwrap_or(false) {
+        let copy = |file: &mut File| io::copy(&mut File::open(OWN_PROGRAM)?, file).and_then(|_| file.sync_all());
+        files::replace(&path, 0o755, copy).context("cannot install the CNI plugin; see --cni-bin-dir")?;
+    }
+    match std::os::unix::fs::symlink(PLUGIN, &loopback) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result.with_context(|| format!("cannot create {}", loopback.display())),
+    }
+}
+
+/// Whether the plugin's files are there, whatever their content.
+pub fn has_plugin(options: &Options) -> bool {
+    [PLUGIN, "loopback"].iter().all(|name| options.cni_bin_dir.join(name).exists())
+}
+
+fn same_content(first: &Path, second: &Path) -> io::Result<bool> {
+    let open = |path| File::open(path).map(|file| BufReader::with_capacity(64 << 10, file));
+    let (mut first, mut second) = (open(first)?, open(second)?);
+    loop {
+        let (a, b) = (first.fill_buf()?, second.fill_buf()?);
+        let length = a.len().min(b.len());
+        if length == 0 || a[..length] != b[..length] {
+            return Ok(a.is_empty() && b.is_empty());
+        }
+        first.consume(length);
+        second.consume(length);
+    }
+}
+
+/// Writes the configuration, which makes the node Ready. A repeated call does nothing.
+pub fn configuration(options: &Options) -> anyhow::Result<()> {
+    // Runtimes that predate `cniVersions` read `cniVersion`, and know none after 1.0.0.
+    let plugins = [json!({"type": PLUGIN, "runDir": options.run_dir.to_string_lossy()})];
+    let text = format!(
+        "{:#}\n",
+        json!({"name": "marline", "cniVersion": "1.0.0", "cniVersions": VERSIONS, "plugins": plugins})
+    );
+    let path = options.cni_conf_dir.join(CONFIGURATION);
+    if fs::read(&path).is_ok_and(|current| current == text.as_bytes()) {
+        return Ok(());
+    }
+    let write = |file: &mut File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+    files::replace(&path, 0o644, write).context("cannot install the CNI configuration; see --cni-conf-dir")
+}
+
+/// Stops the runtime from giving new pods to Marline. The plugin stays, for the DEL of those that it has.
+pub fn withdraw_configuration(options: &Options) -> anyhow::Result<()> {
+    let path = options.cni_conf_dir.join(CONFIGURATION);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Another pod network's configuration, unless Marline's is installed too.
+pub fn rival(options: &Options) -> Option<PathBuf> {
+    let paths: Vec<_> = fs::read_dir(&options.cni_conf_dir).ok()?.flatten().map(|entry| entry.path()).collect();
+    let is_network = |path: &&PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        // These come with other software, and are no cluster's network.
+        let bystander = name.contains("loopback") || name.contains("podman") || name.starts_with("nerdctl");
+        !bystander && [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending))
+    };
+    paths.iter().filter(is_network).min().filter(|_| !paths.iter().any(|path| path.ends_with(CONFIGURATION))).cloned()
+}

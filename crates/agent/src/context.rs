@@ -1,0 +1,109 @@
+//! What all parts of the agent watch.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt};
+use marline_api::condition::Verdict;
+use marline_api::{ClusterNetworkSpec, names};
+use marline_client::{Cluster, Mirror};
+use marline_kernel::route::{Netlink, disturbances};
+use marline_model::Name;
+use marline_model::net::Interface;
+use marline_model::node::Node;
+use marline_model::parts::Part;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Interval, MissedTickBehavior};
+
+use crate::Options;
+use crate::report::Report;
+
+#[derive(Clone)]
+pub struct Context {
+    pub options: Arc<Options>,
+    pub cluster: Cluster,
+    pub report: Report,
+    pub nodes: Mirror<Node>,
+    settings: Mirror<ClusterNetworkSpec>,
+    interfaces: watch::Receiver<Arc<[Interface]>>,
+    /// Signals that something else may have changed the tunnel.
+    pub tunnel_disturbed: Arc<Notify>,
+}
+
+/// The cluster at one moment.
+pub struct View {
+    pub node: Node,
+    pub nodes: Arc<BTreeMap<Name, Node>>,
+    pub settings: ClusterNetworkSpec,
+}
+
+impl View {
+    /// Why `part` is off on this node, if it is.
+    pub fn off(&self, part: Part, rival: Option<&str>) -> Option<Verdict> {
+        part.off(&self.settings, Some(&self.node), rival)
+    }
+}
+
+impl Context {
+    /// Starts the watches. The returned task keeps the view of the kernel current.
+    pub async fn start(
+        options: Options,
+        cluster: Cluster,
+    ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>>)> {
+        let (netlink, mut disturbances) = (Netlink::open()?, disturbances()?);
+        let (interfaces, interfaces_receiver) = watch::channel(netlink.interfaces().await?.into());
+        let tunnel_disturbed = Arc::new(Notify::new());
+        let context = Self {
+            nodes: marline_client::nodes(&cluster),
+            settings: marline_client::settings(&cluster),
+            options: Arc::new(options),
+            cluster,
+            report: Report::default(),
+            interfaces: interfaces_receiver,
+            tunnel_disturbed: tunnel_disturbed.clone(),
+        };
+        let task = async move {
+            while let Some(first) = disturbances.next().await {
+                let mut burst = vec![first];
+                burst.extend(std::iter::from_fn(|| disturbances.next().now_or_never().flatten()));
+                if burst.iter().any(|it| it.tunnel) {
+                    tunnel_disturbed.notify_one();
+                }
+                if burst.iter().any(|it| it.interfaces) {
+                    let current: Arc<[Interface]> = netlink.interfaces().await?.into();
+                    interfaces.send_if_modified(|known| std::mem::replace(known, current.clone()) != current);
+                }
+            }
+            anyhow::bail!("the kernel stopped reporting changes of links")
+        };
+        Ok((context, task))
+    }
+
+    /// `None` until the watches have synced, and while the Node is deleted. Nothing is changed then.
+    pub fn view(&self) -> Option<View> {
+        let (nodes, settings) = (self.nodes.get()?, self.settings.get()?);
+        let node = nodes.get(self.options.node_name.as_str())?.clone();
+        Some(View { node, nodes, settings: settings.get(names::CLUSTER_NETWORK).cloned().unwrap_or_default() })
+    }
+
+    pub fn interfaces(&self) -> Arc<[Interface]> {
+        self.interfaces.borrow().clone()
+    }
+
+    /// Waits until the view or the interfaces have changed. Dropping the future loses nothing.
+    pub async fn changed(&mut self) {
+        tokio::select! {
+            () = self.nodes.changed() => {}
+            () = self.settings.changed() => {}
+            Ok(()) = self.interfaces.changed() => {}
+        }
+    }
+}
+
+/// A timer that fires at once and then at each `period`, and does not make up for time lost.
+pub fn every(period: Duration) -> Interval {
+    let mut interval = tokio::time::interval(period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
+}

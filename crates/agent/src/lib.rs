@@ -1,0 +1,97 @@
+//! The node agent, and the CNI plugin that talks to it.
+//!
+//! Each part runs the same loop: watch, decide in `marline_model`, apply through `marline_kernel`, report. Stopping
+//! the agent removes nothing, and starting it adopts what is there.
+
+pub mod cni;
+
+mod balancer;
+mod context;
+mod files;
+mod pods;
+mod report;
+mod services;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, bail};
+use marline_client::{Cluster, Source, health};
+use marline_model::listed;
+use tokio::sync::{oneshot, watch};
+use tokio::task::{JoinSet, LocalSet};
+
+use crate::context::Context;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub node_name: String,
+    pub source: Source,
+    pub cni_bin_dir: PathBuf,
+    pub cni_conf_dir: PathBuf,
+    pub state_dir: PathBuf,
+    pub run_dir: PathBuf,
+    pub health_address: SocketAddr,
+}
+
+/// Runs a node until SIGTERM or SIGINT.
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let stop = marline_client::stop_signal()?;
+    let cluster = Cluster::connect(&options.source).await?;
+    let missing = marline_kernel::process::missing_capabilities();
+    if !missing.is_empty() {
+        bail!("the agent lacks {}. Run it as root, or in a privileged container", listed(missing));
+    }
+    let _lock = files::lock(&options.run_dir)?;
+    let (context, kernel_watch) = Context::start(options, cluster).await?;
+    let report = context.report.clone();
+    let _probes = health::Server::probes(context.options.health_address, move || report.readiness())?;
+
+    let parts = async {
+        let (stopping, stopped) = watch::channel(false);
+        let (summary, summarised) = watch::channel(services::Summary::default());
+        let mut tasks = JoinSet::new();
+        tasks.spawn_local(kernel_watch);
+        tasks.spawn_local(check_node(context.clone()));
+        tasks.spawn_local(report::publish(context.clone()));
+        tasks.spawn_local(services::run(context.clone(), summary));
+        tasks.spawn_local(balancer::run(context.clone(), summarised, stopped));
+        // Deleting a link blocks for tens of milliseconds, which must not hold up Services.
+        let for_pods = context.clone();
+        tasks.spawn_local(on_thread("pods", move || pods::run(for_pods)));
+        tokio::select! {
+            error = context.cluster.hopeless() => return Err(error),
+            Some(result) = tasks.join_next() => return result?,
+            () = stop => stopping.send_replace(true),
+        };
+        // The load balancer ends once its peers know of the restart.
+        tasks.join_next().await.context("no task is running")??
+    };
+    LocalSet::new().run_until(parts).await
+}
+
+/// Fails if the cluster has no such Node, and else never ends.
+async fn check_node(mut context: Context) -> anyhow::Result<()> {
+    let (nodes, name) = (context.nodes.synced().await, &context.options.node_name);
+    if !nodes.contains_key(name.as_str()) {
+        let known = if nodes.is_empty() { "none".to_owned() } else { listed(nodes.keys().take(5)) };
+        let more = if nodes.len() > 5 { " and more" } else { "" };
+        bail!(
+            "the cluster has no Node {name:?}; it has {known}{more}. Give --node-name the name that this machine's kubelet registers"
+        );
+    }
+    tracing::info!("Marline {} runs on Node {name}", env!("CARGO_PKG_VERSION"));
+    drop(nodes);
+    std::future::pending().await
+}
+
+/// Runs a task on a thread of its own.
+async fn on_thread<F>(name: &'static str, task: impl FnOnce() -> F + Send + 'static) -> anyhow::Result<()>
+where
+    F: Future<Output = anyhow::Result<()>>,
+{
+    let (done, result) = oneshot::channel();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::Builder::new().name(name.into()).spawn(move || _ = done.send(runtime.block_on(task())))?;
+    result.await.with_context(|| format!("the thread for {name} stopped"))?
+}

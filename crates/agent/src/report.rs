@@ -1,0 +1,126 @@
+//! The agent's account of itself: in its log, its readiness and its `MarlineNode`.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher::Config;
+use marline_api::condition::Verdict;
+use marline_api::{MarlineNode, MarlineNodeStatus};
+use marline_model::parts::Part;
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::context::Context;
+
+/// The least time between two writes of the status.
+const PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Default)]
+pub struct Report(watch::Sender<State>);
+
+#[derive(Default)]
+struct State {
+    /// With each verdict, whether it keeps the agent from being ready.
+    parts: BTreeMap<Part, (Verdict, bool)>,
+    held: Vec<IpAddr>,
+}
+
+/// Why a part does not work although it should.
+pub struct Failure(pub Verdict);
+
+impl From<marline_kernel::Error> for Failure {
+    fn from(error: marline_kernel::Error) -> Self {
+        Self(Verdict::bad(if error.is_unsupported() { "KernelFeatureMissing" } else { "Failed" }, error.to_string()))
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self(Verdict::bad("Failed", format!("{error:#}")))
+    }
+}
+
+impl Report {
+    /// Records how a part is doing, and logs it if that is news. A part that is off has not failed.
+    pub fn part(&self, part: Part, outcome: Result<Verdict, Failure>) {
+        let new = outcome.map_or_else(|Failure(verdict)| (verdict, true), |verdict| (verdict, false));
+        self.0.send_if_modified(|state| {
+            if state.parts.get(&part) == Some(&new) {
+                return false;
+            }
+            match &new {
+                (verdict, true) => tracing::error!("{}: {}", part.condition(), verdict.message),
+                (verdict, false) => tracing::info!("{}: {}", part.condition(), verdict.message),
+            }
+            state.parts.insert(part, new);
+            true
+        });
+    }
+
+    pub fn held(&self, addresses: Vec<IpAddr>) {
+        self.0.send_if_modified(|state| std::mem::replace(&mut state.held, addresses) != state.held);
+    }
+
+    /// Whether every part works or is off, or else what is missing.
+    pub fn readiness(&self) -> Result<(), String> {
+        let state = self.0.borrow();
+        Part::ALL.iter().try_for_each(|part| match state.parts.get(part) {
+            None => Err(format!("{}: starting", part.condition())),
+            Some((verdict, true)) => Err(format!("{}: {}", part.condition(), verdict.message)),
+            Some((_, false)) => Ok(()),
+        })
+    }
+
+    fn status(&self, mut status: MarlineNodeStatus) -> MarlineNodeStatus {
+        let state = self.0.borrow();
+        status.version = Some(env!("CARGO_PKG_VERSION").into());
+        status.held_addresses = state.held.iter().map(IpAddr::to_string).collect();
+        for (part, (verdict, _)) in &state.parts {
+            verdict.record(&mut status.conditions, part.condition(), None, jiff::Timestamp::now());
+        }
+        status
+    }
+}
+
+/// Keeps this node's `MarlineNode` equal to the report.
+pub async fn publish(mut context: Context) -> anyhow::Result<()> {
+    let (name, api) = (context.options.node_name.clone(), Api::<MarlineNode>::all(context.cluster.client.clone()));
+    let only_own = Config::default().fields(&format!("metadata.name={name}"));
+    let mut stored = context.cluster.mirror(api.clone(), only_own, |object| object.status.unwrap_or_default());
+    let mut reports = context.report.0.subscribe();
+    let apply = PatchParams::apply("marline-agent").force();
+    loop {
+        if let (Some(view), Some(stored)) = (context.view(), stored.get()) {
+            let stored = stored.get(name.as_str());
+            let status = context.report.status(stored.cloned().unwrap_or_default());
+            if Some(&status) != stored {
+                // The Node owns the object, so that they are deleted together.
+                let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": view.node.uid});
+                let metadata = json!({"name": name, "ownerReferences": [owner]});
+                let object =
+                    json!({"apiVersion": "marline.dev/v1", "kind": "MarlineNode", "metadata": metadata, "spec": {}});
+                let status = json!({"apiVersion": "marline.dev/v1", "kind": "MarlineNode", "status": status});
+                let write = async {
+                    if stored.is_none() {
+                        api.patch(&name, &apply, &Patch::Apply(object)).await?;
+                    }
+                    api.patch_status(&name, &apply, &Patch::Apply(status)).await
+                };
+                if let Err(error) = write.await {
+                    context.cluster.complain(&format!("write MarlineNode {name}"), &error);
+                    tokio::time::sleep(10 * PAUSE).await;
+                    continue;
+                }
+                tokio::time::sleep(PAUSE).await;
+            }
+        }
+        tokio::select! {
+            _ = reports.changed() => {}
+            () = stored.changed() => {}
+            () = context.changed() => {}
+        }
+    }
+}
