@@ -1,0 +1,90 @@
+//! `marline manifests`.
+
+mod access;
+mod api_server;
+mod workloads;
+
+use std::io::Write;
+
+use clap::{Args, ValueEnum};
+use marline_api::names::NAMESPACE;
+use serde_json::{Value, json};
+
+use self::api_server::ApiServer;
+use crate::daemons::Folders;
+use crate::{Connection, block_on};
+
+pub const DEFAULT_IMAGE: &str = concat!("localhost/marline:", env!("CARGO_PKG_VERSION"));
+const AGENT: &str = "marline-agent";
+const CONTROLLER: &str = "marline-controller";
+
+#[derive(Args)]
+pub struct Manifests {
+    /// The container image
+    #[arg(long, value_name = "REF", default_value = DEFAULT_IMAGE, value_parser = image)]
+    image: String,
+    /// The address at which nodes reach the API server without a Service [default: asked of the current cluster]
+    #[arg(long, value_name = "HOST:PORT")]
+    api_server: Option<ApiServer>,
+    /// Leave out the DaemonSet and the Deployment, for running Marline as host services
+    #[arg(long)]
+    no_workloads: bool,
+    /// The format
+    #[arg(long, short, value_enum, default_value = "yaml")]
+    output: Format,
+    #[command(flatten)]
+    folders: Folders,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Yaml,
+    Json,
+}
+
+fn image(text: &str) -> Result<String, &'static str> {
+    let valid =
+        !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte));
+    valid.then(|| text.to_owned()).ok_or("write an image reference such as registry.example/marline:1.0")
+}
+
+impl Manifests {
+    pub fn run(self) -> anyhow::Result<()> {
+        let mut namespace = object("v1", "Namespace", NAMESPACE, false, json!({}));
+        // The agent is privileged, and both workloads use the node's network.
+        namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = "privileged".into();
+        let mut objects = vec![namespace];
+        for definition in marline_api::definitions() {
+            objects.push(serde_json::to_value(definition)?);
+        }
+        objects.extend(access::objects());
+        if !self.no_workloads {
+            let api_server = match self.api_server {
+                Some(given) => given,
+                None => block_on(ApiServer::discover(self.connection.into()))?,
+            };
+            objects.push(workloads::agent(&self.image, &api_server, &self.folders)?);
+            objects.push(workloads::controller(&self.image, &api_server));
+        }
+        let text = match self.output {
+            Format::Json => format!("{:#}\n", json!({"apiVersion": "v1", "kind": "List", "items": objects})),
+            Format::Yaml => objects.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?.join("---\n"),
+        };
+        match std::io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+            result => Ok(result?),
+        }
+    }
+}
+
+/// An object with Marline's label, and the fields of `rest`.
+fn object(api_version: &str, kind: &str, name: &str, namespaced: bool, mut rest: Value) -> Value {
+    (rest["apiVersion"], rest["kind"]) = (api_version.into(), kind.into());
+    rest["metadata"] = json!({"name": name, "labels": {"app.kubernetes.io/part-of": "marline"}});
+    if namespaced {
+        rest["metadata"]["namespace"] = NAMESPACE.into();
+    }
+    rest
+}

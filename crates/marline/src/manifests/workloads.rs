@@ -1,0 +1,115 @@
+//! The DaemonSet and the Deployment. Both use the node's network and the API server's own address, so they start
+//! before any pod network or Service works.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use marline_api::names::{AGENT_HEALTH_PORT, CONTROLLER_HEALTH_PORT};
+use serde_json::{Value, json};
+
+use super::{AGENT, ApiServer, CONTROLLER, object};
+use crate::daemons::Folders;
+
+/// A workload whose one container runs `marline COMMAND`.
+fn workload(kind: &str, name: &str, command: &str, image: &str, api_server: &ApiServer, health_port: u16) -> Value {
+    let probe = |path: &str, period: u32, failures: u32| {
+        let request = json!({"host": "127.0.0.1", "port": health_port, "path": path});
+        json!({"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
+    };
+    let container = json!({
+        "name": command,
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+        "args": [command, format!("--health-address=127.0.0.1:{health_port}")],
+        "env": [
+            {"name": "KUBERNETES_SERVICE_HOST", "value": api_server.host},
+            {"name": "KUBERNETES_SERVICE_PORT", "value": api_server.port.to_string()},
+        ],
+        "livenessProbe": probe("/livez", 10, 6),
+        "readinessProbe": probe("/readyz", 2, 3),
+        "resources": {"requests": {"cpu": "20m", "memory": "32Mi"}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    });
+    let labels = json!({"app.kubernetes.io/name": name});
+    let pod = json!({
+        "serviceAccountName": name,
+        "hostNetwork": true,
+        "dnsPolicy": "Default",
+        "enableServiceLinks": false,
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "terminationGracePeriodSeconds": 10,
+        "containers": [container],
+    });
+    let template = json!({"metadata": {"labels": labels}, "spec": pod});
+    object("apps/v1", kind, name, true, json!({"spec": {"selector": {"matchLabels": labels}, "template": template}}))
+}
+
+fn append(list: &mut Value, entry: Value) {
+    match list.as_array_mut() {
+        Some(list) => list.push(entry),
+        None => *list = json!([entry]),
+    }
+}
+
+pub fn agent(image: &str, api_server: &ApiServer, folders: &Folders) -> anyhow::Result<Value> {
+    let mut set = workload("DaemonSet", AGENT, "agent", image, api_server, AGENT_HEALTH_PORT);
+    set["spec"]["updateStrategy"] = json!({"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}});
+    let pod = &mut set["spec"]["template"]["spec"];
+    (pod["priorityClassName"], pod["tolerations"]) = ("system-node-critical".into(), json!([{"operator": "Exists"}]));
+    // Only a privileged container can write the node's network settings.
+    pod["containers"][0]["securityContext"] = json!({"privileged": true, "readOnlyRootFilesystem": true});
+    append(
+        &mut pod["containers"][0]["env"],
+        json!({"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}),
+    );
+    let mut mounted = BTreeSet::new();
+    for (name, path) in [
+        ("cni-bin-dir", &folders.cni_bin_dir),
+        ("cni-conf-dir", &folders.cni_conf_dir),
+        ("state-dir", &folders.state_dir),
+        ("run-dir", &folders.run_dir),
+    ] {
+        let path = path.to_str().with_context(|| format!("--{name} is not UTF-8"))?;
+        // Kubernetes would read `$(NAME)` in an argument as a variable.
+        append(&mut pod["containers"][0]["args"], format!("--{name}={}", path.replace('$', "$$")).into());
+        // Each folder has the same path inside, since the CNI configuration names one to the runtime.
+        if mounted.insert(path) {
+            append(&mut pod["containers"][0]["volumeMounts"], json!({"name": name, "mountPath": path}));
+            append(&mut pod["volumes"], json!({"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}));
+        }
+    }
+    Ok(set)
+}
+
+pub fn controller(image: &str, api_server: &ApiServer) -> Value {
+    let mut deployment = workload("Deployment", CONTROLLER, "controller", image, api_server, CONTROLLER_HEALTH_PORT);
+    // No traffic waits for the controller, so one is enough, and a new one need not run beside the old.
+    deployment["spec"]["replicas"] = 1.into();
+    deployment["spec"]["strategy"] =
+        json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}});
+    let pod = &mut deployment["spec"]["template"]["spec"];
+    pod["priorityClassName"] = "system-cluster-critical".into();
+    let tolerated = [
+        "CriticalAddonsOnly",
+        "node-role.kubernetes.io/control-plane",
+        "node.kubernetes.io/not-ready",
+        "node.kubernetes.io/network-unavailable",
+        "node.cloudprovider.kubernetes.io/uninitialized",
+    ];
+    pod["tolerations"] = tolerated.iter().map(|key| json!({"key": key, "operator": "Exists"})).collect();
+    // It moves soon after its node is lost, and not after the usual five minutes.
+    let unreachable = json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 10});
+    append(&mut pod["tolerations"], unreachable);
+    // Naming the port keeps two copies off one node.
+    pod["containers"][0]["ports"] = json!([{"name": "health", "containerPort": CONTROLLER_HEALTH_PORT}]);
+    pod["containers"][0]["securityContext"] = json!({
+        "runAsNonRoot": true,
+        "runAsUser": 65532,
+        "runAsGroup": 65532,
+        "readOnlyRootFilesystem": true,
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    });
+    deployment
+}

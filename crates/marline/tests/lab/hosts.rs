@@ -1,0 +1,223 @@
+//! Marline as plain host services, with only the rights of its roles; and what it says when something is wrong.
+
+use std::fs;
+use std::process::Output;
+use std::time::Duration;
+
+use marline_lab::{Host, Lab, Spec};
+use marline_model::net::Protocol;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::cni::{Sandbox, leases};
+use crate::support::*;
+
+crate::tests![
+    each_mistake_at_the_start_gives_one_message_with_the_remedy,
+    a_node_without_a_pod_cidr_says_so_until_it_has_one,
+    pods_can_end_while_the_agent_is_away,
+    lost_state_is_rebuilt_from_the_kernel,
+    peers_answer_for_a_holder_that_restarts,
+    the_election_works_without_the_api_server,
+    another_controller_takes_over_from_one_that_froze,
+];
+
+/// Writes a kubeconfig that acts as this user and group on a host.
+fn identity(lab: &Lab, host: Host, user: &str, group: &str) {
+    let mut kubeconfig: Value = serde_json::from_slice(&fs::read(lab.kubeconfig()).unwrap()).unwrap();
+    kubeconfig["users"][0]["user"] =
+        merged(kubeconfig["users"][0]["user"].take(), json!({"as": user, "as-groups": [group]}));
+    fs::write(host.path("/run/marline.conf").unwrap(), kubeconfig.to_string()).unwrap();
+}
+
+pub fn start_agent(node: Host) {
+    node.spawn("agent", &["marline", "agent", "--node-name", &node.name(), "--kubeconfig", "/run/marline.conf"])
+        .unwrap();
+}
+
+fn start_controller(control: Host, name: &str) {
+    control.spawn(name, &["marline", "controller", "--kubeconfig", "/run/marline.conf"]).unwrap();
+}
+
+pub fn stop_agent(world: &World, node: &str, signal: Signal) {
+    world.signal_agent(node, signal);
+    becomes(None, || world.agent(node));
+}
+
+pub fn start(spec: Spec) -> World {
+    let lab = home().up_temporary(Spec { network: false, ..spec }).unwrap();
+    let control = lab.host("control").unwrap();
+    control
+        .sh("marline manifests --no-workloads | kubectl apply -f -; kubectl wait crd --all --for=condition=Established")
+        .unwrap();
+    identity(&lab, control, "marline:controller", "marline:controllers");
+    start_controller(control, "controller");
+    for node in lab.nodes() {
+        identity(&lab, node, &format!("marline:agent:{}", node.name()), "marline:agents");
+        start_agent(node);
+    }
+    lab.kubectl(&["wait", "nodes", "--all", "--for=condition=Ready", "--timeout=120s"], "").unwrap();
+    World::new(lab)
+}
+
+fn each_mistake_at_the_start_gives_one_message_with_the_remedy(world: &World) {
+    // The neighbour has no agent of its own.
+    let host = world.host("neighbour");
+    let agent = "marline agent --state-dir /run/state --cni-bin-dir /run/bin --cni-conf-dir /run/conf --node-name";
+    host.sh(r#"cd /run; cp "$KUBECONFIG" good; chmod 644 good; cp "$(command -v marline)" marline-copy
+        printf 'users:\n- name: a\n  user: {token: [SECRET}\n' >broken
+        cp good stranger; kubectl --kubeconfig stranger config set-credentials x --token=SECRET
+        kubectl --kubeconfig stranger config set-context --current --user=x
+        cp good other; kubectl --kubeconfig other config set-cluster "$(kubectl config current-context)" --embed-certs \
+            --certificate-authority "$(dirname "$KUBECONFIG")/../tls/etcd/server-ca.crt""#)
+        .unwrap();
+    let unprivileged = agent.replace("marline", "setpriv --reuid=65534 /run/marline-copy");
+    for (host, command, expected) in [
+        (host, format!("{agent} node1 --kubeconfig /run/none"), "the kubeconfig /run/none: No such file or directory"),
+        (host, format!("{agent} node1 --kubeconfig /run/broken"), "is not valid in a kubeconfig. Name a working one"),
+        (host, format!("{agent} nod1 --kubeconfig /run/stranger"), "does not accept these credentials. Check that"),
+        (host, format!("{agent} nod1 --kubeconfig /run/other"), "cannot set up TLS with the API server"),
+        (host, "marline controller --kubeconfig /run/stranger".into(), "does not accept these credentials"),
+        (host, "marline manifests --kubeconfig /run/none".into(), "--api-server HOST:PORT"),
+        (host, format!("{agent} nod1"), "no Node \"nod1\"; it has node1, node2, node3. Give --node-name"),
+        (
+            host,
+            format!("{unprivileged} node1 --kubeconfig /run/good"),
+            "lacks CAP_NET_ADMIN, CAP_NET_RAW, CAP_SYS_ADMIN. Run it as root",
+        ),
+        (world.host("node1"), "marline agent --node-name node1".into(), "another Marline agent runs on this node"),
+    ] {
+        let Output { status, stderr, .. } =
+            host.command("timeout").arg("60").args(command.split(' ')).output().unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
+        assert!(
+            stderr.contains(expected) && stderr.lines().count() == 1 && !stderr.contains("SECRET"),
+            "{command}: {stderr}"
+        );
+        assert_eq!(status.code(), Some(2), "{command}");
+    }
+}
+
+fn a_node_without_a_pod_cidr_says_so_until_it_has_one(world: &World) {
+    let (control, host) = (world.host("control"), world.host("neighbour"));
+    // Frozen, the controller manager gives the Node no range.
+    control.signal("kube-controller-manager", Signal::SIGSTOP as i32).unwrap();
+    let labels = json!({"marline.dev/services": "disabled", "marline.dev/load-balancer": "disabled"});
+    world.apply(&[json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "bare", "labels": labels}})]);
+    let folders = ["--state-dir=/run/state", "--cni-bin-dir=/run/bin", "--cni-conf-dir=/run/conf"];
+    host.spawn("agent", &[&["marline", "agent", "--node-name=bare"][..], &folders].concat()).unwrap();
+    eventually("the agent's object", || world.lab.kubectl(&["get", "marlinenode/bare"], ""));
+    becomes("NoPodCIDR", || world.condition("marlinenode/bare", "PodNetwork").0);
+    becomes(true, || {
+        world.kubectl("describe node/bare").contains("Run kube-controller-manager with --allocate-node-cidrs")
+    });
+    assert_eq!(fs::read_to_string(host.log_path("agent")).unwrap().matches("has no podCIDR").count(), 1);
+    assert_eq!(host.sh("ls /run/conf 2>/dev/null || true; nft list ruleset").unwrap(), "");
+
+    control.signal("kube-controller-manager", Signal::SIGCONT as i32).unwrap();
+    becomes("NoNodeAddress", || world.condition("marlinenode/bare", "PodNetwork").0);
+    host.signal("agent", Signal::SIGTERM as i32).unwrap();
+    world.kubectl("delete node/bare");
+    becomes(false, || world.kubectl("get marlinenodes").contains("bare"));
+}
+
+fn pods_can_end_while_the_agent_is_away(world: &World) {
+    let before = leases(world);
+    let (ending, waiting) = (Sandbox::new(world, "ending"), Sandbox::new(world, "waiting"));
+    ending.add();
+    stop_agent(world, "node1", Signal::SIGKILL);
+    assert_eq!(ending.call("DEL", "1.1.0", json!({})), Ok(Value::Null));
+    assert_eq!(waiting.call("ADD", "1.1.0", json!({})), Err(11));
+    assert_eq!(waiting.call("STATUS", "1.1.0", json!({})), Err(50));
+    start_agent(world.host("node1"));
+    becomes(before, || leases(world));
+    assert!(!ending.is_connected());
+    world.await_agent("node1");
+}
+
+fn lost_state_is_rebuilt_from_the_kernel(world: &World) {
+    stop_agent(world, "node1", Signal::SIGKILL);
+    world.host("node1").sh("echo garbage >/var/lib/marline/pods.json").unwrap();
+    start_agent(world.host("node1"));
+    world.await_agent("node1");
+    let sandbox = Sandbox::new(world, "after-loss");
+    let new = sandbox.add();
+    assert!(
+        [&world.web[0], &world.probes[0]].iter().all(|pod| pod.addresses.iter().all(|it| !new.addresses.contains(it)))
+    );
+    assert_eq!(leases(world).as_object().unwrap().len(), 3);
+}
+
+fn peers_answer_for_a_holder_that_restarts(world: &World) {
+    world.apply(&[service("planned", json!({"type": "LoadBalancer", "selector": {"app": "web"}}))]);
+    for address in world.ingress("planned") {
+        world.client.reaches(Protocol::Tcp, (address, 80));
+        let (holder, connection) =
+            (world.holder(address), world.client.connect(Protocol::Tcp, (address, 80), PATIENCE).unwrap());
+        stop_agent(world, &holder, Signal::SIGTERM);
+        // Far longer than a failover takes, and each time the router must ask anew.
+        for _ in 0..6 {
+            world.host("router").ip("neigh flush all").unwrap();
+            assert!(connection.ask().server().is_some());
+            assert_eq!(world.holder(address), holder);
+            std::thread::sleep(Duration::from_millis(400));
+        }
+        start_agent(world.host(&holder));
+        world.await_agent(&holder);
+        world.host("router").ip("neigh flush all").unwrap();
+        assert!(connection.ask().server().is_some());
+        assert_eq!(world.holder(address), holder);
+    }
+    world.kubectl("delete service/planned");
+}
+
+pub fn without_api_server(world: &World, test: impl FnOnce()) {
+    let control = world.host("control");
+    control.signal("kube-apiserver", Signal::SIGKILL as i32).unwrap();
+    test();
+    control.relaunch("kube-apiserver").unwrap();
+    eventually("the API server", || world.lab.kubectl(&["get", "--raw=/readyz"], ""));
+}
+
+fn the_election_works_without_the_api_server(world: &World) {
+    world.apply(&[service("alone", json!({"type": "LoadBalancer", "selector": {"app": "web"}}))]);
+    let address = world.ingress("alone")[0];
+    for node in world.lab.nodes() {
+        eventually("the saved plan", || node.sh(&format!("grep -qF '\"{address}\"' /var/lib/marline/election.json")));
+    }
+    without_api_server(world, || {
+        for node in world.lab.nodes() {
+            stop_agent(world, &node.name(), Signal::SIGKILL);
+        }
+        world.lab.nodes().for_each(start_agent);
+        world.host("router").ip("neigh flush all").unwrap();
+        world.client.reaches(Protocol::Tcp, (address, 80));
+        let holder = world.holder(address);
+        world.signal_agent(&holder, Signal::SIGSTOP);
+        becomes(false, || world.holder(address) == holder);
+        assert!(world.client.ask(Protocol::Tcp, (address, 80)).server().is_some());
+        world.signal_agent(&holder, Signal::SIGCONT);
+    });
+    world.nodes.iter().for_each(|node| world.await_agent(&node.name));
+    world.kubectl("delete service/alone");
+}
+
+fn another_controller_takes_over_from_one_that_froze(world: &World) {
+    let control = world.host("control");
+    let balanced = |name| service(name, json!({"type": "LoadBalancer"}));
+    world.apply(&[balanced("before")]);
+    let mut given = world.ingress("before");
+    start_controller(control, "standby");
+    control.signal("controller", Signal::SIGSTOP as i32).unwrap();
+    world.apply(&[balanced("during")]);
+    given.extend(world.ingress("during"));
+
+    control.signal("controller", Signal::SIGCONT as i32).unwrap();
+    becomes(true, || control.log_tail("controller").contains("no longer leading"));
+    control.signal("standby", Signal::SIGTERM as i32).unwrap();
+    world.apply(&[balanced("after")]);
+    given.extend(world.ingress("after"));
+    assert_eq!(given.iter().collect::<std::collections::BTreeSet<_>>().len(), 6, "{given:?}");
+    assert_eq!([world.ingress("before"), world.ingress("during")].concat(), given[..4]);
+    world.kubectl("delete service before during after");
+}

@@ -1,0 +1,92 @@
+//! What `marline manifests` installs.
+
+use marline_lab::run;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+crate::tests![
+    the_roles_allow_no_more_than_is_needed,
+    an_agent_speaks_only_for_its_own_node,
+    the_api_servers_address_comes_from_the_cluster
+];
+
+fn the_roles_allow_no_more_than_is_needed(world: &World) {
+    for (account, question, allowed) in [
+        ("agent", "watch secrets/marline-heartbeat -n marline-system", true),
+        ("agent", "list secrets -n marline-system", false),
+        ("agent", "patch nodes", false),
+        ("agent", "patch services --subresource=status", false),
+        ("agent", "delete marlinenodes", false),
+        ("controller", "patch services --subresource=status", true),
+        ("controller", "patch services", false),
+        ("controller", "list secrets -n marline-system", false),
+        ("controller", "create secrets -n default", false),
+    ] {
+        let words = format!("auth can-i {question} --as=system:serviceaccount:marline-system:marline-{account}");
+        assert_eq!(
+            world.lab.kubectl(&words.split(' ').collect::<Vec<_>>(), "").is_ok(),
+            allowed,
+            "{account}: {question}"
+        );
+    }
+}
+
+fn an_agent_speaks_only_for_its_own_node(world: &World) {
+    let pods = world
+        .get("pods -n marline-system -l app.kubernetes.io/name=marline-agent --field-selector=spec.nodeName=node1");
+    let bound = format!(
+        "--bound-object-kind=Pod --bound-object-name={}",
+        pods["items"][0]["metadata"]["name"].as_str().unwrap()
+    );
+    let token = |binding: &str| {
+        let token = world.kubectl(&format!("create token marline-agent -n marline-system {binding}"));
+        format!("--client-certificate= --user=nobody --token={}", token.trim())
+    };
+    world.kubectl("config set-credentials nobody");
+    let certificate = "--as=marline:agent:node1 --as-group=marline:agents".to_owned();
+    for (identity, node, allowed) in [
+        (token(&bound), "node1", true),
+        (token(&bound), "node2", false),
+        (token(""), "node1", false),
+        (certificate.clone(), "node1", true),
+        (certificate, "node2", false),
+    ] {
+        // kubectl's own `patch` would read the object first, which an agent may not.
+        let words = format!(
+            "apply --server-side --force-conflicts --subresource=status --dry-run=server --validate=false -f - {identity}"
+        );
+        let object = json!({"apiVersion": "marline.dev/v1", "kind": "MarlineNode", "metadata": {"name": node}, "status": {"version": "x"}});
+        let words = if world.lab.spec.version.minor < 32 { words.replace("--subresource=status ", "") } else { words };
+        match world.lab.kubectl(&words.split(' ').collect::<Vec<_>>(), &object.to_string()) {
+            Ok(_) => assert!(allowed, "an agent wrote for {node}"),
+            Err(error) => {
+                assert!(!allowed && error.to_string().contains("an agent may write only"), "{error}")
+            }
+        }
+    }
+}
+
+fn the_api_servers_address_comes_from_the_cluster(world: &World) {
+    let control = world.host("control");
+    let address = |kubeconfig: &str| {
+        let printed =
+            run(control.command("marline").args(["manifests", "-o", "json", "--kubeconfig", kubeconfig]), "").unwrap();
+        let mut list: Value = serde_json::from_str(&printed).unwrap();
+        let workload = list["items"].as_array_mut().unwrap().pop().unwrap();
+        let env = &workload["spec"]["template"]["spec"]["containers"][0]["env"];
+        format!("{} {}", env[0]["value"].as_str().unwrap(), env[1]["value"].as_str().unwrap())
+    };
+    // A kubeconfig that points at a tunnel or at the machine itself, as k3s's does.
+    control.sh("sed 's/198.18.0.2/127.0.0.1/' \"$KUBECONFIG\" >/run/local.conf").unwrap();
+    assert_eq!(address("/run/local.conf"), "198.18.0.2 6443");
+
+    // kubeadm records the address for joining nodes.
+    let recorded = "apiVersion: v1\nkind: Config\nclusters:\n- name: \"\"\n  cluster:\n    server: https://api.example:8443\ncontexts: null\nusers: null\n";
+    let metadata = json!({"name": "cluster-info", "namespace": "kube-public"});
+    world.apply(&[
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"kubeconfig": recorded}}),
+    ]);
+    assert_eq!(address("/run/local.conf"), "api.example 8443");
+    world.kubectl("delete configmap/cluster-info -n kube-public");
+}

@@ -1,0 +1,89 @@
+//! Marline on real clusters, with real packets. These tests need root and `scripts/install-tools`.
+//!
+//! They run one at a time, and those of a suite share a lab, which each must leave as it found it.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod balancer;
+mod cni;
+mod hosts;
+mod install;
+mod lifecycle;
+mod paths;
+mod restarts;
+mod support;
+
+use std::process::ExitCode;
+use std::sync::{Mutex, PoisonError};
+
+use libtest_mimic::{Arguments, Trial};
+use marline_lab::{Families, Spec};
+
+use crate::support::World;
+
+type Test = (&'static str, fn(&World));
+
+/// Lists test functions with their names.
+#[macro_export]
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => {
+        pub const TESTS: &[$crate::Test] = &[$((stringify!($test), $test)),*];
+    };
+}
+
+struct Suite {
+    name: &'static str,
+    start: fn(Spec) -> World,
+    tests: &'static [&'static [Test]],
+}
+
+const SUITES: [Suite; 4] = [
+    Suite {
+        name: "dual",
+        start: World::installed,
+        tests: &[paths::TESTS, install::TESTS, cni::TESTS, balancer::TESTS, restarts::TESTS],
+    },
+    Suite {
+        name: "ipv6",
+        start: |spec| World::installed(Spec { nodes: 2, families: Families::Ipv6, ..spec }),
+        tests: &[paths::TESTS],
+    },
+    Suite {
+        name: "ipv4-oldest",
+        start: |spec| {
+            World::installed(Spec { nodes: 2, families: Families::Ipv4, version: "1.30".parse().unwrap(), ..spec })
+        },
+        tests: &[paths::TESTS, install::TESTS],
+    },
+    Suite { name: "host-services", start: hosts::start, tests: &[paths::TESTS, hosts::TESTS] },
+];
+
+/// The lab of the suite that ran last.
+static CURRENT: Mutex<Option<(&str, World)>> = Mutex::new(None);
+
+fn run_in_lab(suite: &'static Suite, test: fn(&World)) {
+    let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+    // The lab is taken out while the test runs, so one that fails costs the next a new lab and not its result.
+    let kept = current.take().filter(|(name, _)| *name == suite.name);
+    let (name, world) = kept.unwrap_or_else(|| (suite.name, (suite.start)(Spec::new(support::lab_name(suite.name)))));
+    test(&world);
+    *current = Some((name, world));
+}
+
+fn main() -> ExitCode {
+    let trial = |name: String, test: Box<dyn FnOnce() + Send>| {
+        Trial::test(name, || {
+            test();
+            Ok(())
+        })
+    };
+    let mut trials: Vec<_> =
+        lifecycle::TESTS.iter().map(|(name, test)| trial(format!("lifecycle::{name}"), Box::new(test))).collect();
+    for suite in &SUITES {
+        for (name, test) in suite.tests.iter().copied().flatten() {
+            trials.push(trial(format!("{}::{name}", suite.name), Box::new(|| run_in_lab(suite, *test))));
+        }
+    }
+    let conclusion = libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials);
+    CURRENT.lock().unwrap_or_else(PoisonError::into_inner).take();
+    conclusion.exit_code()
+}

@@ -1,0 +1,230 @@
+//! What the tests share: a lab with servers in its pods and on its hosts.
+
+pub mod net;
+
+use std::fmt::Debug;
+use std::fs::{self, File};
+use std::net::{IpAddr, UdpSocket};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use marline_lab::topology::Role;
+use marline_lab::{Home, Host, Lab, Name, Spec, image};
+use marline_model::net::Family;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+pub use self::net::{Net, Outcome, PATIENCE, PROTOCOLS};
+
+pub const MARLINE: &str = env!("CARGO_BIN_EXE_marline");
+/// Every pod and host answers here.
+pub const PORT: u16 = 8080;
+
+pub fn home() -> Home {
+    Home::new(Path::new(MARLINE)).unwrap()
+}
+
+/// A name that no other run of the tests has.
+pub fn lab_name(purpose: &str) -> Name {
+    format!("test-{}-{purpose}", std::process::id()).parse().unwrap()
+}
+
+/// Repeats `attempt` until it works.
+#[track_caller]
+pub fn eventually<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    let attempt = || attempt().map_err(|error| anyhow::anyhow!("{error:?}"));
+    match marline_lab::wait_until(what, Duration::from_secs(90), attempt) {
+        Ok(value) => value,
+        Err(error) => panic!("{error:#}"),
+    }
+}
+
+/// Waits until `actual` gives `expected`.
+#[track_caller]
+pub fn becomes<T: PartialEq<U> + Debug, U: Debug>(expected: U, mut actual: impl FnMut() -> T) {
+    eventually(&format!("{expected:?}"), || Some(actual()).filter(|actual| *actual != expected).map_or(Ok(()), Err));
+}
+
+/// `base` with the fields of `extra`, at any depth.
+pub fn merged(mut base: Value, extra: Value) -> Value {
+    let (Some(fields), Value::Object(more)) = (base.as_object_mut(), &extra) else { return extra };
+    for (name, value) in more {
+        let old = fields.remove(name).unwrap_or_default();
+        fields.insert(name.clone(), merged(old, value.clone()));
+    }
+    base
+}
+
+pub fn pool(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "marline.dev/v1", "kind": "LoadBalancerPool", "metadata": {"name": name}, "spec": spec})
+}
+
+/// A Service with port 80 in TCP and UDP, in all the cluster's families.
+pub fn service(name: &str, spec: Value) -> Value {
+    let ports = ["TCP", "UDP"]
+        .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": 80, "targetPort": PORT}));
+    let spec = merged(json!({"ports": ports, "ipFamilyPolicy": "PreferDualStack"}), spec);
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec})
+}
+
+pub fn addresses(list: &Value, field: &str) -> Vec<IpAddr> {
+    let entries = list.as_array().into_iter().flatten().map(|entry| entry.get(field).unwrap_or(entry));
+    entries.map(|address| address.as_str().unwrap().parse().unwrap()).collect()
+}
+
+pub struct World {
+    pub lab: Lab,
+    pub nodes: Vec<Net>,
+    /// One pod on each node, with the label `app=web`.
+    pub web: Vec<Net>,
+    /// One more on each node, behind no Service.
+    pub probes: Vec<Net>,
+    pub client: Net,
+    pub neighbour: Net,
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let logs = [
+                "logs",
+                "-n",
+                "marline-system",
+                "-l",
+                "app.kubernetes.io/name",
+                "--prefix",
+                "--tail=15",
+                "--request-timeout=5s",
+            ];
+            eprintln!("{}", self.lab.kubectl(&logs, "").unwrap_or_default());
+            self.lab
+                .nodes()
+                .filter(|node| node.log_path("agent").exists())
+                .for_each(|node| eprintln!("{}", node.log_tail("agent")));
+        }
+    }
+}
+
+impl World {
+    pub fn installed(spec: Spec) -> Self {
+        Self::new(home().up_temporary(spec).unwrap())
+    }
+
+    /// Adds the pods, and the pool `lan`, to a lab that has a network.
+    pub fn new(lab: Lab) -> Self {
+        let net = |host: Host| {
+            let addresses = lab.spec.families.list().iter().map(|family| host.address(*family)).collect();
+            let net = Net { name: host.name(), addresses, namespace: Arc::new(host.network_namespace().unwrap()) };
+            net.serve(PORT);
+            net
+        };
+        let (nodes, client, neighbour) =
+            (lab.nodes().map(net).collect(), net(lab.at(Role::Client)), net(lab.at(Role::Neighbour)));
+        let mut world = Self { lab, nodes, web: Vec::new(), probes: Vec::new(), client, neighbour };
+        world.apply(&[pool("lan", json!({"addresses": ["198.18.0.200-198.18.0.220", "2001:db8::100/120"]}))]);
+        let pods = |app| (1..=world.lab.spec.nodes).map(move |node| (app, node));
+        world.web = world.start_pods(&pods("web").chain(pods("probe")).collect::<Vec<_>>());
+        world.probes = world.web.split_off(world.nodes.len());
+        world
+    }
+
+    pub fn families(&self) -> impl Iterator<Item = Family> + use<> {
+        self.lab.spec.families.list().iter().copied()
+    }
+
+    pub fn host(&self, name: &str) -> Host<'_> {
+        self.lab.host(name).unwrap()
+    }
+
+    /// Runs kubectl with these words.
+    #[track_caller]
+    pub fn kubectl(&self, words: &str) -> String {
+        self.lab.kubectl(&words.split_whitespace().collect::<Vec<_>>(), "").unwrap()
+    }
+
+    #[track_caller]
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: &[Value]) {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        self.lab.kubectl(&["apply", "--server-side", "--force-conflicts", "--filename=-"], &list.to_string()).unwrap();
+    }
+
+    /// The reason and message of one of an object's conditions; empty if there is none.
+    pub fn condition(&self, object: &str, kind: &str) -> (String, String) {
+        let object = self.get(&format!("{object} --ignore-not-found=false"));
+        let condition = object["status"]["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == kind);
+        let field = |name: &str| condition.and_then(|it| it[name].as_str()).unwrap_or_default().to_owned();
+        (field("reason"), field("message"))
+    }
+
+    /// Starts a pod named `APP-NODE` for each pair, with the label `app=APP` and a server.
+    pub fn start_pods(&self, pods: &[(&str, u8)]) -> Vec<Net> {
+        let pod = |(app, node): &(&str, u8)| {
+            let containers = [json!({"name": "main", "image": image::BUSYBOX})];
+            let tolerations = [json!({"operator": "Exists"})];
+            let spec = json!({"nodeName": format!("node{node}"), "containers": containers, "terminationGracePeriodSeconds": 0, "tolerations": tolerations});
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("{app}-{node}"), "labels": {"app": app}}, "spec": spec})
+        };
+        self.apply(&pods.iter().map(pod).collect::<Vec<_>>());
+        let find = |(app, node): &(&str, u8)| {
+            let name = format!("{app}-{node}");
+            self.kubectl(&format!("wait pod/{name} --for=condition=Ready --timeout=120s"));
+            let addresses = addresses(&self.get(&format!("pod/{name}"))["status"]["podIPs"], "ip");
+            let namespaces = fs::read_dir(self.lab.at(Role::Node(*node)).path("/run/netns").unwrap()).unwrap();
+            let namespaces = namespaces.filter_map(|entry| File::open(entry.ok()?.path()).ok());
+            let has_address = |file: &File| {
+                marline_kernel::netns::within(file, || UdpSocket::bind((addresses[0], 0)).is_ok()).unwrap_or(false)
+            };
+            let namespace = Arc::new({ namespaces }.find(has_address).unwrap());
+            let net = Net { name, addresses, namespace };
+            net.serve(PORT);
+            net
+        };
+        pods.iter().map(find).collect()
+    }
+
+    /// Waits for a LoadBalancer Service's addresses.
+    pub fn ingress(&self, service: &str) -> Vec<IpAddr> {
+        eventually("an address", || {
+            let status = self.get(&format!("service/{service}"))["status"].take();
+            Some(addresses(&status["loadBalancer"]["ingress"], "ip")).filter(|it| !it.is_empty()).ok_or(status)
+        })
+    }
+
+    /// The node whose MAC address the router has for `address`.
+    pub fn holder(&self, address: IpAddr) -> String {
+        let entry = self.host("router").ip(&format!("neigh show {address}")).unwrap();
+        let has_mac = |node: &Host| entry.contains(node.sh("cat /sys/class/net/eth0/address").unwrap().trim());
+        self.lab.nodes().find(has_mac).unwrap_or_else(|| panic!("the router has {entry:?} for {address}")).name()
+    }
+
+    /// The process of a node's agent, as this machine knows it.
+    pub fn agent(&self, node: &str) -> Option<Pid> {
+        let network = fs::read_link(format!("/proc/{}/ns/net", self.host(node).pid().unwrap())).unwrap();
+        fs::read_dir("/proc").unwrap().flatten().find_map(|process| {
+            let words = fs::read(process.path().join("cmdline")).ok()?;
+            let is_agent = words.split(|byte| *byte == 0).nth(1) == Some(b"agent")
+                && fs::read_link(process.path().join("ns/net")).ok()? == network;
+            process.file_name().to_str()?.parse().ok().filter(|_| is_agent).map(Pid::from_raw)
+        })
+    }
+
+    pub fn signal_agent(&self, node: &str, signal: Signal) -> Pid {
+        let agent = self.agent(node).unwrap();
+        nix::sys::signal::kill(agent, signal).unwrap();
+        agent
+    }
+
+    /// Waits until a node's agent says that it is ready.
+    pub fn await_agent(&self, node: &str) {
+        eventually(&format!("the agent of {node}"), || {
+            self.host(node).sh("busybox wget -qO- http://127.0.0.1:7965/readyz")
+        });
+    }
+}
