@@ -74,11 +74,12 @@ impl Cluster {
         cluster
     }
 
-    /// A new run of a node's agent, with the claims that the last one saved.
+    /// A new run of a node's agent, with what the last one saved.
     fn fresh(&mut self, node: usize) -> Node {
         let claims = self.nodes.get(node).map(|old| old.record().claims.clone()).unwrap_or_default();
         let mut fresh = Node::new(name(node).into(), self.random.u64(..), Keys::new(b"secret", []), claims);
         fresh.configure(self.plan.clone(), vec![link(node)], true);
+        fresh.recall(&self.nodes.get_mut(node).and_then(Node::take_records).unwrap_or_default());
         fresh
     }
 
@@ -222,6 +223,30 @@ fn a_restart_ends_in_failover_when_the_kernel_stops_or_the_agent_stays_away() {
         cluster.run(millis);
         assert_eq!(cluster.holders(), cluster.ranked(|node| node != before[0]));
     }
+}
+
+#[test]
+fn a_node_that_has_rebooted_gets_nothing_back_by_its_kernel_alone() {
+    let (mut cluster, before) = settled(3, 10);
+    cluster.nodes[before[0]].announce_restart();
+    cluster.run(100);
+    (cluster.agents[before[0]], cluster.sides[before[0]]) = (Agent::Away, 1);
+    cluster.run(5000);
+    cluster.sides[before[0]] = 0;
+    let after = cluster.ranked(|node| node != before[0]);
+    cluster.stays(5000, &after);
+}
+
+#[test]
+fn a_node_that_starts_during_anothers_restart_leaves_its_addresses_alone() {
+    let (mut cluster, before) = settled(3, 10);
+    [0, 1].into_iter().for_each(|node| cluster.nodes[node].announce_restart());
+    cluster.run(200);
+    (cluster.agents[0], cluster.agents[1]) = (Agent::Away, Agent::Away);
+    cluster.run(1000);
+    cluster.start(0);
+    cluster.run(500);
+    cluster.stays(10_000, &before);
 }
 
 #[test]

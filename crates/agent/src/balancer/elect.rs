@@ -12,7 +12,7 @@ use marline_api::names::HEARTBEAT_PORT;
 use marline_kernel::packet::NeighbourSocket;
 use marline_kernel::{process, sysctl};
 use marline_model::Name;
-use marline_model::election::{Claims, Link, Plan};
+use marline_model::election::{Claims, Link, Plan, Records};
 use marline_model::net::{Family, Interface};
 use marline_wire::heartbeat::{Action, Keys, MAX_DATAGRAM, Node, Refused, TICK};
 use marline_wire::neighbour::{self, Frame};
@@ -46,6 +46,7 @@ impl Inputs {
 #[derive(Clone, Default, PartialEq)]
 pub struct Outputs {
     pub claims: Claims,
+    pub peers: Arc<Records>,
     /// Whether the node has found out who holds what.
     pub settled: bool,
     pub silent: Vec<Name>,
@@ -149,6 +150,7 @@ pub async fn run(
     };
     let mut node = Node::new(name, fastrand::u64(..), inputs.keys.clone(), outputs.borrow().claims.clone());
     node.configure(inputs.plan.clone(), inputs.links.clone(), inputs.serving);
+    node.recall(&outputs.borrow().peers);
 
     let (start, mut ticks, mut stop_by, mut refused) = (Instant::now(), every(TICK), None, None);
     let (mut datagram, mut arp, mut ndp) = ([0; MAX_DATAGRAM], [0; 64], [0; 1514]);
@@ -160,7 +162,8 @@ pub async fn run(
                     let silent: Vec<_> = node.dead().cloned().collect();
                     refused = refused.filter(|_| !silent.is_empty());
                     let (claims, settled) = (node.record().claims.clone(), outputs.settled || !node.is_settling());
-                    std::mem::replace(outputs, Outputs { claims, settled, silent, refused, failure: None }) != *outputs
+                    let peers = node.take_records().map_or_else(|| outputs.peers.clone(), Arc::new);
+                    std::mem::replace(outputs, Outputs { claims, peers, settled, silent, refused, failure: None }) != *outputs
                 });
             }
             Ok((length, from)) = sockets.receiver.recv_from(&mut datagram) => {

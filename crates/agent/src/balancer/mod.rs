@@ -18,7 +18,7 @@ use marline_kernel::balancer::Guard;
 use marline_kernel::nft::Lazy;
 use marline_kernel::packet::Groups;
 use marline_model::balancer::{self, Pool, Pools};
-use marline_model::election::{Claims, Link, Plan, Record};
+use marline_model::election::{Claims, Link, Plan, Record, Records};
 use marline_model::listed;
 use marline_model::node::EXCLUDE_LABEL;
 use marline_model::parts::Part;
@@ -47,6 +47,7 @@ struct Saved {
     secrets: Secrets,
     plan: Option<Arc<Plan>>,
     claims: Claims,
+    peers: Arc<Records>,
     /// The boot in which the kernel got the Services' rules, if it has.
     serving_boot: Option<String>,
 }
@@ -76,7 +77,8 @@ pub async fn run(
     let file = StateFile::new(&context.options.state_dir, "election.json");
     let state: Saved = file.load()?.unwrap_or_default();
     let (inputs, for_election) = watch::channel(None);
-    let (from_election, outputs) = watch::channel(Outputs { claims: state.claims.clone(), ..Outputs::default() });
+    let (from_election, outputs) =
+        watch::channel(Outputs { claims: state.claims.clone(), peers: state.peers.clone(), ..Outputs::default() });
     let name = context.options.node_name.as_str().into();
     let mut election =
         std::pin::pin!(crate::on_thread("election", move || elect::run(name, for_election, from_election, stopping)));
@@ -157,7 +159,7 @@ impl Balancer {
         for address in self.state.claims.keys().filter(|it| !outputs.claims.contains_key(it)) {
             tracing::info!("LoadBalancer: this node no longer holds {address}");
         }
-        self.state.claims.clone_from(&outputs.claims);
+        (self.state.claims, self.state.peers) = (outputs.claims.clone(), outputs.peers.clone());
         let held: Vec<_> = outputs.claims.keys().copied().collect();
         self.context.report.held(held.clone());
         let outcome = match self.apply(held) {
@@ -222,6 +224,13 @@ impl Balancer {
         match &outputs.refused {
             Some((from, why)) => message += &format!("; a datagram from {from} was refused because {why}"),
             None => message += &format!("; if they are up, check their agents and UDP port {HEARTBEAT_PORT}"),
+        }
+        let peers = self.state.plan.as_ref().map_or(0, |plan| plan.nodes.len().saturating_sub(1));
+        if peers > 0 && outputs.silent.len() == peers && !outputs.claims.is_empty() {
+            return Some(Ok(Verdict::bad(
+                "Isolated",
+                format!("{message}. If they are up, they hold this node's addresses too"),
+            )));
         }
         outputs.settled.then(|| match outputs.silent[..] {
             [] => Ok(Verdict::good("Running", "This node takes part in the election of addresses")),

@@ -53,6 +53,9 @@ pub struct Record {
     pub restarting: bool,
 }
 
+/// Each peer's record, by name.
+pub type Records = BTreeMap<Name, Arc<Record>>;
+
 /// An Ethernet interface with carrier.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {

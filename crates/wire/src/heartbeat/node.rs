@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use marline_model::election::{Claims, Election, Health, Link, Member, Outcome, Plan, Record};
+use marline_model::election::{Claims, Election, Health, Link, Member, Outcome, Plan, Record, Records};
 use marline_model::net::{Family, Mac};
 use marline_model::{Name, fingerprint};
 
@@ -61,6 +61,7 @@ pub struct Node {
     outcome: Outcome,
     /// Whether something that the election depends on has changed since its last step.
     dirty: bool,
+    has_news: bool,
     /// All nodes in order of name, this one at `me`, and the exchange with each.
     members: Vec<Member>,
     peers: Vec<Peer>,
@@ -90,6 +91,7 @@ impl Node {
             election: Election::resume(claims),
             outcome: Outcome::default(),
             dirty: true,
+            has_news: false,
             peers: vec![Peer::new(&name)],
             members: vec![Member { name, ..Member::default() }],
             positions: HashMap::new(),
@@ -137,6 +139,22 @@ impl Node {
             self.peers[position].paths = self.paths(position, &announcing);
         }
         self.dirty = true;
+    }
+
+    /// Takes in the peers' records of an earlier run. They say where else a peer can be reached, and whose addresses
+    /// to leave alone while others vouch for it.
+    pub fn recall(&mut self, records: &Records) {
+        let announcing = self.announcing_links();
+        for position in self.others() {
+            self.members[position].record = records.get(&self.members[position].name).cloned();
+            self.peers[position].paths = self.paths(position, &announcing);
+        }
+    }
+
+    /// The peers' records, if any has arrived since the last call.
+    pub fn take_records(&mut self) -> Option<Records> {
+        let record = |it: usize| Some((self.members[it].name.clone(), self.members[it].record.clone()?));
+        mem::take(&mut self.has_news).then(|| self.others().filter_map(record).collect())
     }
 
     /// Tells the peers that the agent is about to stop while the kernel goes on forwarding.
@@ -191,7 +209,8 @@ impl Node {
             let mut links = self.members[position].record.iter().flat_map(|record| &record.links);
             let is_its = |link: &Link| link.mac == mac && link.addresses.iter().any(|own| own.addr() == address);
             if self.peers[position].in_grace(now) && links.any(is_its) {
-                self.peers[position].unanswered = 0;
+                let peer = &mut self.peers[position];
+                (peer.unanswered, peer.kernel_heard, peer.vouched) = (0, Some(now), true);
                 self.update_health(position, now);
             }
         }
@@ -238,7 +257,7 @@ impl Node {
             }
             self.absorb(now, position, &message);
             let heard =
-                |id: &NodeId| self.positions.get(id).is_some_and(|it| self.peers[*it].heard_within(VOUCH_WITHIN, now));
+                |id: &NodeId| self.positions.get(id).is_some_and(|it| self.peers[*it].seen_within(VOUCH_WITHIN, now));
             reply.vouched = message.doubted.iter().copied().filter(heard).collect();
             if self.members[position].current && message.known == self.digest {
                 reply.turns = 0;
@@ -256,7 +275,7 @@ impl Node {
             let peer = &mut self.peers[position];
             peer.restarting_since = record.restarting.then(|| peer.restarting_since.unwrap_or(now));
             let moved = self.members[position].record.as_ref().is_none_or(|old| old.links != record.links);
-            self.members[position].record = Some(Arc::new(record));
+            (self.members[position].record, self.has_news) = (Some(Arc::new(record)), true);
             if moved {
                 self.peers[position].paths = self.paths(position, &self.announcing_links());
             }
@@ -276,7 +295,8 @@ impl Node {
         }
         for id in &message.vouched {
             if let Some(vouched) = self.positions.get(id).copied() {
-                self.peers[vouched].unanswered = self.peers[vouched].unanswered.min(1);
+                let peer = &mut self.peers[vouched];
+                (peer.unanswered, peer.vouched) = (peer.unanswered.min(1), true);
                 self.update_health(vouched, now);
             }
         }
@@ -286,6 +306,10 @@ impl Node {
         let health = self.peers[position].health();
         let before = mem::replace(&mut self.members[position].health, health);
         self.dirty |= before != health;
+        if health == Health::Dead {
+            // What it said no longer holds. A kernel that answers again may be a new one, without its rules.
+            (self.members[position].current, self.peers[position].restarting_since) = (false, None);
+        }
         if before == Health::Dead && health != Health::Dead {
             // A partition has healed, perhaps for others too, and the other side may have announced our addresses.
             for (peer, member) in self.peers.iter_mut().zip(&self.members) {
@@ -299,6 +323,7 @@ impl Node {
         if now.saturating_sub(mem::replace(&mut self.last_active, now)) >= STALL {
             self.settling = true;
             self.members.iter_mut().for_each(|member| member.current = false);
+            self.peers.iter_mut().for_each(|peer| peer.vouched = false);
             self.members[self.me].reach = 0;
         }
     }
@@ -408,7 +433,10 @@ impl Node {
 
     fn measure_reach(&mut self, now: Duration) {
         if self.settling {
-            if !self.others().all(|it| self.members[it].current || self.members[it].health == Health::Dead) {
+            let known = |it: usize| {
+                self.members[it].current || self.peers[it].vouched || self.members[it].health == Health::Dead
+            };
+            if !self.others().all(known) {
                 return;
             }
             // While the reach is still 0, every claim made in this node's absence wins.

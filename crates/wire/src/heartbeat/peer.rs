@@ -35,6 +35,10 @@ pub(super) struct Peer {
     pub record: u64,
     pub acknowledged: u64,
     pub restarting_since: Option<Duration>,
+    /// When its kernel last answered for it during a restart.
+    pub kernel_heard: Option<Duration>,
+    /// Whether it is known to live, since this node began to settle, although it does not answer itself.
+    pub vouched: bool,
     /// The record whose pages are arriving.
     incoming: (u64, BTreeMap<u16, Vec<u8>>),
 }
@@ -54,6 +58,11 @@ impl Peer {
 
     pub fn heard_within(&self, span: Duration, now: Duration) -> bool {
         self.heard.is_some_and(|heard| now.saturating_sub(heard) < span)
+    }
+
+    /// Whether this node can tell others that the peer lives.
+    pub fn seen_within(&self, span: Duration, now: Duration) -> bool {
+        self.heard.max(self.kernel_heard).is_some_and(|seen| now.saturating_sub(seen) < span)
     }
 
     pub fn in_grace(&self, now: Duration) -> bool {
