@@ -1,7 +1,7 @@
 //! What all parts of the agent watch.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
@@ -17,6 +17,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::Options;
+use crate::metrics::Metrics;
 use crate::report::Report;
 
 #[derive(Clone)]
@@ -24,15 +25,18 @@ pub struct Context {
     pub options: Arc<Options>,
     pub cluster: Cluster,
     pub report: Report,
+    pub metrics: Arc<Metrics>,
     pub nodes: Mirror<Node>,
+    last_node: Arc<Mutex<Option<Node>>>,
     settings: Mirror<ClusterNetworkSpec>,
     interfaces: watch::Receiver<Arc<[Interface]>>,
-    /// Signals that something else may have changed the tunnel.
+    /// Signals that something else may have changed the tunnel or a route.
     pub tunnel_disturbed: Arc<Notify>,
 }
 
 /// The cluster at one moment.
 pub struct View {
+    /// This node; as it was last, if `nodes` no longer has it.
     pub node: Node,
     pub nodes: Arc<BTreeMap<Name, Node>>,
     pub settings: ClusterNetworkSpec,
@@ -56,10 +60,12 @@ impl Context {
         let tunnel_disturbed = Arc::new(Notify::new());
         let context = Self {
             nodes: marline_client::nodes(&cluster),
+            last_node: Arc::default(),
             settings: marline_client::settings(&cluster),
             options: Arc::new(options),
             cluster,
             report: Report::default(),
+            metrics: Arc::new(Metrics::new()),
             interfaces: interfaces_receiver,
             tunnel_disturbed: tunnel_disturbed.clone(),
         };
@@ -80,11 +86,20 @@ impl Context {
         Ok((context, task))
     }
 
-    /// `None` until the watches have synced, and while the Node is deleted. Nothing is changed then.
+    /// `None` until the watches have synced. Nothing is changed then.
     pub fn view(&self) -> Option<View> {
         let (nodes, settings) = (self.nodes.get()?, self.settings.get()?);
-        let node = nodes.get(self.options.node_name.as_str())?.clone();
-        Some(View { node, nodes, settings: settings.get(names::CLUSTER_NETWORK).cloned().unwrap_or_default() })
+        let mut last = self.last_node.lock().unwrap_or_else(PoisonError::into_inner);
+        // The pods of a deleted Node may still run, and need their Services.
+        *last = nodes
+            .get(self.options.node_name.as_str())
+            .cloned()
+            .or_else(|| Some(Node { leaving: true, ..last.take()? }));
+        Some(View {
+            node: last.clone()?,
+            nodes,
+            settings: settings.get(names::CLUSTER_NETWORK).cloned().unwrap_or_default(),
+        })
     }
 
     pub fn interfaces(&self) -> Arc<[Interface]> {

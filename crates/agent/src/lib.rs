@@ -8,6 +8,7 @@ pub mod cni;
 mod balancer;
 mod context;
 mod files;
+mod metrics;
 mod pods;
 mod report;
 mod services;
@@ -44,8 +45,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     let _lock = files::lock(&options.run_dir)?;
     let (context, kernel_watch) = Context::start(options, cluster).await?;
-    let report = context.report.clone();
-    let _probes = health::Server::probes(context.options.health_address, move || report.readiness())?;
+    let (report, metrics) = (context.report.clone(), context.metrics.clone());
+    let _probes =
+        health::Server::probes(context.options.health_address, move || report.readiness(), move || metrics.text())?;
 
     let parts = async {
         let (stopping, stopped) = watch::channel(false);

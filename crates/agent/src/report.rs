@@ -93,7 +93,9 @@ pub async fn publish(mut context: Context) -> anyhow::Result<()> {
     let mut reports = context.report.0.subscribe();
     let apply = PatchParams::apply("marline-agent").force();
     loop {
-        if let (Some(view), Some(stored)) = (context.view(), stored.get()) {
+        if let (Some(view), Some(stored)) =
+            (context.view().filter(|view| view.nodes.contains_key(name.as_str())), stored.get())
+        {
             let stored = stored.get(name.as_str());
             let status = context.report.status(stored.cloned().unwrap_or_default());
             if Some(&status) != stored {

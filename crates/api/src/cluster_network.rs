@@ -24,6 +24,28 @@ pub struct ClusterNetworkSpec {
     /// Which parts of Marline run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parts: Option<Parts>,
+    /// Settings of the Service proxy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub services: Option<ServiceSettings>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceSettings {
+    /// Where NodePorts answer: `Primary` for a Node's first address of each family, and CIDRs for any of its
+    /// addresses in them, 127.0.0.1 included. A family that no entry concerns uses the primary address.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 64)))]
+    pub node_port_addresses: Vec<String>,
+    /// The CIDRs that pods' addresses come from. Needed only beside another pod network.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 64)))]
+    pub pod_ranges: Vec<String>,
+    /// The connection tracking table is grown to this many entries for each processor core, and to at least
+    /// 131,072. The default is 32,768; 0 leaves its size alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = 4_194_304))]
+    pub conntrack_entries_per_core: Option<u32>,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ mod cluster_network;
 mod node;
 mod pool;
 
-pub use cluster_network::{ClusterNetwork, ClusterNetworkSpec, Parts, Routing, Switch};
+pub use cluster_network::{ClusterNetwork, ClusterNetworkSpec, Parts, Routing, ServiceSettings, Switch};
 pub use node::{MarlineNode, MarlineNodeSpec, MarlineNodeStatus};
 pub use pool::{Announce, LoadBalancerPool, LoadBalancerPoolSpec, LoadBalancerPoolStatus};
 

@@ -26,7 +26,9 @@ pub const ASSIGNED_CONDITION: &str = "marline.dev/AddressAssigned";
 pub const VXLAN_PORT: u16 = 4789;
 /// UDP port of the heartbeats between agents.
 pub const HEARTBEAT_PORT: u16 = 7964;
-/// TCP port of the agent's health checks.
+/// TCP port on which outside load balancers ask whether a node takes traffic. It is kube-proxy's.
+pub const PROXY_HEALTH_PORT: u16 = 10256;
+/// TCP port of the agent's health checks and metrics.
 pub const AGENT_HEALTH_PORT: u16 = 7965;
 /// TCP port of the controller's health checks.
 pub const CONTROLLER_HEALTH_PORT: u16 = 7966;

@@ -2,12 +2,13 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use http::Response;
-use http::StatusCode;
+use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, StatusCode};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpSocket;
@@ -17,9 +18,14 @@ use tokio::task::{JoinHandle, JoinSet};
 const CONNECTIONS: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 
+const TEXT: &str = "text/plain; charset=utf-8";
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 /// 200 if `healthy`, and else 503.
-pub fn response(healthy: bool, body: impl Into<String>) -> Response<String> {
+pub fn response(healthy: bool, content_type: &'static str, body: impl Into<String>) -> Response<String> {
     let mut response = Response::new(body.into());
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     *response.status_mut() = if healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     response
 }
@@ -41,6 +47,9 @@ impl Server {
     ) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        if address.ip() == Ipv6Addr::UNSPECIFIED {
+            socket2::SockRef::from(&socket).set_only_v6(false)?;
+        }
         socket.bind(address)?;
         let (listener, answer) = (socket.listen(128)?, Arc::new(answer));
         Ok(Self(tokio::spawn(async move {
@@ -65,16 +74,18 @@ impl Server {
         })))
     }
 
-    /// Serves `/livez`, and `/readyz` with the result of `ready`.
+    /// Serves `/livez`, `/readyz` with the result of `ready`, and `/metrics` if there are any.
     pub fn probes(
         address: SocketAddr,
         ready: impl Fn() -> Result<(), String> + Send + Sync + 'static,
+        metrics: impl Fn() -> Option<String> + Send + Sync + 'static,
     ) -> anyhow::Result<Self> {
         let answer = move |path: &str| match path {
-            "/livez" => Some(response(true, "ok\n")),
-            "/readyz" => {
-                Some(ready().map_or_else(|reason| response(false, reason + "\n"), |()| response(true, "ok\n")))
-            }
+            "/livez" => Some(response(true, TEXT, "ok\n")),
+            "/readyz" => Some(
+                ready().map_or_else(|reason| response(false, TEXT, reason + "\n"), |()| response(true, TEXT, "ok\n")),
+            ),
+            "/metrics" => metrics().map(|text| response(true, OPENMETRICS, text)),
             _ => None,
         };
         Self::start(address, answer).map_err(|error| {

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
@@ -62,6 +62,57 @@ impl Tracker {
     }
 }
 
+/// Kinds that older API servers lack. Where one is missing, it has no objects, and is looked for now and then.
+const NEWER_KINDS: [&str; 1] = ["servicecidrs"];
+const LOOK_AGAIN: Duration = Duration::from_secs(60);
+
+struct Watch<K, T> {
+    cluster: Cluster,
+    events: BoxStream<'static, watcher::Result<Event<K>>>,
+    convert: fn(K) -> T,
+    tracker: Tracker,
+    ready: VecDeque<Change<T>>,
+    synced: bool,
+    /// How long to wait before asking again.
+    pause: Duration,
+}
+
+impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
+    async fn next(&mut self) -> Option<Change<T>> {
+        let (mut retry, mut failed) = (FIRST_RETRY, Instant::now());
+        while self.ready.is_empty() {
+            if !self.pause.is_zero() {
+                tokio::time::sleep(std::mem::take(&mut self.pause).mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+            }
+            let error = match self.events.next().await? {
+                Ok(event) => {
+                    if matches!(event, Event::InitDone) {
+                        self.cluster.reached();
+                        if std::mem::replace(&mut self.synced, true) {
+                            tracing::info!("listed all {} again", K::plural(&()));
+                        }
+                    }
+                    self.tracker.track(event, self.convert, &mut self.ready);
+                    continue;
+                }
+                Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => Some(error),
+                // A watch that breaks or expires is routine. If the next attempt fails too, that is logged.
+                Err(_) => None,
+            };
+            if NEWER_KINDS.contains(&&*K::plural(&())) && matches!(&error, Some(kube::Error::Api(it)) if it.code == 404)
+            {
+                self.tracker.track(Event::InitDone, self.convert, &mut self.ready);
+                self.pause = LOOK_AGAIN;
+                continue;
+            }
+            error.iter().for_each(|error| self.cluster.complain(&format!("watch {}", K::plural(&())), error));
+            retry = if failed.elapsed() > 4 * LAST_RETRY { FIRST_RETRY } else { (retry * 2).min(LAST_RETRY) };
+            (self.pause, failed) = (retry, Instant::now());
+        }
+        self.ready.pop_front()
+    }
+}
+
 impl Cluster {
     /// Lists and watches objects for good, each in the compact form that `convert` makes of it.
     pub fn watch<K, T>(&self, api: Api<K>, config: Config, convert: fn(K) -> T) -> BoxStream<'static, Change<T>>
@@ -69,38 +120,10 @@ impl Cluster {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
         T: Send + 'static,
     {
-        let events = watcher::watcher(api, config.timeout(SECONDS)).boxed();
-        let state = (self.clone(), events, Tracker::default(), VecDeque::new());
-        let next = move |(cluster, mut events, mut tracker, mut ready): (
-            Self,
-            BoxStream<'static, _>,
-            Tracker,
-            VecDeque<_>,
-        )| async move {
-            let (mut retry, mut failed) = (FIRST_RETRY, tokio::time::Instant::now());
-            while ready.is_empty() {
-                let error = match events.next().await? {
-                    Ok(event) => {
-                        if matches!(event, Event::InitDone) {
-                            cluster.reached();
-                        }
-                        tracker.track(event, convert, &mut ready);
-                        continue;
-                    }
-                    Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
-                        Some(error)
-                    }
-                    // A watch that breaks or expires is routine. If the next attempt fails too, that is logged.
-                    Err(_) => None,
-                };
-                error.iter().for_each(|error| cluster.complain(&format!("watch {}", K::plural(&())), error));
-                retry = if failed.elapsed() > 4 * LAST_RETRY { FIRST_RETRY } else { (retry * 2).min(LAST_RETRY) };
-                failed = tokio::time::Instant::now();
-                tokio::time::sleep(retry.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
-            }
-            Some((ready.pop_front()?, (cluster, events, tracker, ready)))
-        };
-        futures::stream::unfold(state, next).boxed()
+        let (events, (tracker, ready, pause)) =
+            (watcher::watcher(api, config.timeout(SECONDS)).boxed(), Default::default());
+        let watch = Watch { cluster: self.clone(), events, convert, tracker, ready, synced: false, pause };
+        futures::stream::unfold(watch, |mut watch| async move { Some((watch.next().await?, watch)) }).boxed()
     }
 
     /// Keeps a copy of the watched objects, for as long as a clone of the result exists.

@@ -25,8 +25,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let stop = marline_client::stop_signal()?;
     let cluster = Cluster::connect(&options.source).await?;
     let candidate = Candidate::new(&cluster);
-    let _probes =
-        options.health_address.map(|address| health::Server::probes(address, candidate.readiness())).transpose()?;
+    let _probes = options
+        .health_address
+        .map(|address| health::Server::probes(address, candidate.readiness(), || None))
+        .transpose()?;
     let events = Events::new(&cluster, candidate.identity());
     // Each term starts from fresh lists, so that it knows every address that the last leader gave out.
     let work = || async {

@@ -4,6 +4,7 @@
 //! bears Marline's marks: tables named `marline-*`, routes of protocol 77, the tunnel and the pods' links.
 
 pub mod balancer;
+pub mod conntrack;
 pub mod netns;
 pub mod nft;
 pub mod packet;

@@ -211,7 +211,13 @@ impl Socket {
                     result = Err(io::ErrorKind::Interrupted.into());
                 }
                 if [NLMSG_DONE, NLMSG_ERROR].contains(&reply.kind) {
-                    return reply.error().map_or(result, Err);
+                    // This is how netfilter answers for a subsystem that it does not have.
+                    let absent =
+                        |error: &io::Error| reply.kind == NLMSG_ERROR && error.raw_os_error() == Some(libc::EINVAL);
+                    let unsupported = || io::Error::from_raw_os_error(libc::EOPNOTSUPP);
+                    return reply
+                        .error()
+                        .map_or(result, |error| Err(if absent(&error) { unsupported() } else { error }));
                 }
                 each(reply.attributes());
             }

@@ -30,6 +30,25 @@ pub fn hurry_thread() {
     }
 }
 
+/// Makes name lookups use only `/etc/hosts` and DNS. A static glibc would load the machine's other lookup modules,
+/// which belong to another glibc and can crash it. This must come before any lookup.
+pub fn use_built_in_resolver() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+        }
+        // SAFETY: that is the declaration in `nss.h`, and both strings are terminated and live for good.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
+/// The machine's processor cores, whichever of them this process may use.
+pub fn cores() -> usize {
+    // SAFETY: the call has no preconditions.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }).unwrap_or(1)
+}
+
 /// Hands freed memory back to the kernel, which glibc does not do by itself after a burst of small allocations.
 pub fn release_memory() {
     // SAFETY: the call has no preconditions.

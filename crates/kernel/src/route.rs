@@ -266,7 +266,7 @@ impl Netlink {
 pub struct Disturbance {
     /// The result of [`Netlink::interfaces`].
     pub interfaces: bool,
-    /// The tunnel, or what is routed through it.
+    /// The tunnel, or any of Marline's routes.
     pub tunnel: bool,
 }
 
@@ -290,7 +290,7 @@ fn disturbance(message: NetlinkMessage<RouteNetlinkMessage>) -> Disturbance {
         NewLink(link) | DelLink(link) => (!is_link_name(link_name(link)), link_name(link) == TUNNEL),
         NewAddress(address) => (global_address(address).is_some(), false),
         DelAddress(address) => (global_address(address).is_some(), global_address(address).is_some()),
-        DelRoute(route) => (false, Route::read(route).is_some_and(|route| route.via.is_some() || route.link.is_none())),
+        DelRoute(route) => (false, Route::read(route).is_some()),
         DelNeighbour(neighbour) => {
             (false, u16::from(neighbour.header.state) & u16::from(NeighbourState::Permanent) != 0)
         }

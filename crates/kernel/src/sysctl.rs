@@ -7,7 +7,7 @@ use marline_model::net::Family;
 
 use crate::error::{During, Result};
 
-const ROOT: &str = "/proc/sys/net";
+pub(crate) const ROOT: &str = "/proc/sys/net";
 
 /// The families that the kernel has. IPv6 can be switched off at boot.
 pub fn families() -> Vec<Family> {

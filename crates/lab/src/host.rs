@@ -131,6 +131,21 @@ impl Host<'_> {
             .map(drop)
     }
 
+    /// Ends a program that [`Self::spawn`] started, and waits until it is gone.
+    pub fn stop(&self, name: &str, signal: Signal) -> Result<()> {
+        self.signal(name, signal as i32)?;
+        let is_gone = || self.signal(name, 0).err().map(drop).context("it still runs");
+        crate::wait_until(&format!("{name} to end"), EXIT_PATIENCE, is_gone)
+    }
+
+    /// A figure in KiB from the status of a program that [`Self::spawn`] started, such as `VmRSS`.
+    pub fn memory(&self, name: &str, figure: &str) -> Result<u64> {
+        let pid = fs::read_to_string(self.path(&format!("/run/{name}.pid"))?)?;
+        let status = fs::read_to_string(self.path(&format!("/proc/{}/status", pid.trim()))?)?;
+        let value = status.lines().find_map(|line| line.strip_prefix(figure)?.split_whitespace().nth(1)?.parse().ok());
+        value.with_context(|| format!("{name} has no {figure}"))
+    }
+
     pub fn log_path(&self, name: &str) -> PathBuf {
         self.dir().join(format!("log/{name}.log"))
     }

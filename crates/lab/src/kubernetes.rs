@@ -52,6 +52,19 @@ impl Host<'_> {
         self.spawn(program, &words)
     }
 
+    /// Starts the real kube-proxy on a node, to compare Marline with. `mode` is `nftables` or `iptables`.
+    pub fn start_kube_proxy(&self, mode: &str) -> Result<()> {
+        let ranges: Vec<_> =
+            self.lab.spec.families.list().iter().map(|it| topology::pod_range(*it).to_string()).collect();
+        let proxy = Component::new("kube-proxy")
+            .flag("kubeconfig", self.lab.dir.join("assets/auth/kube-proxy.conf").display())
+            .flag("hostname-override", self.role)
+            .flag("proxy-mode", mode)
+            .flag("cluster-cidr", ranges.join(","));
+        // The size of the conntrack table is the machine's, and a lab may be unable to lower OOM scores.
+        self.launch(proxy.flag("conntrack-max-per-core", 0).flag("oom-score-adj", 0))
+    }
+
     /// Waits until `ready` works, and gives up at once if `program` ends.
     fn await_program(&self, program: &str, mut ready: impl FnMut() -> Result<()>) -> Result<()> {
         let attempt =

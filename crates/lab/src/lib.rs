@@ -25,7 +25,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use host::{Host, run};
 pub use network::Failure;
 pub use spec::{Families, Name, Spec};
-pub use wait::wait_until;
+pub use wait::{check_interrupt, wait_until};
 
 /// The layout of a lab's folder.
 const FORMAT: u32 = 1;

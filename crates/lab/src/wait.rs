@@ -17,7 +17,8 @@ pub(crate) fn catch_interrupts() -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_interrupt() -> Result<()> {
+/// Fails if the process has been interrupted since it started a lab.
+pub fn check_interrupt() -> Result<()> {
     ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
     Ok(())
 }

@@ -59,7 +59,7 @@ pub struct Agent {
     connection: Connection,
     #[command(flatten)]
     folders: Folders,
-    /// Where /livez and /readyz are served
+    /// Where /livez, /readyz and /metrics are served
     #[arg(long, value_name = "IP:PORT", default_value_t = (Ipv4Addr::LOCALHOST, names::AGENT_HEALTH_PORT).into())]
     health_address: SocketAddr,
     #[command(flatten)]

@@ -59,6 +59,9 @@ fn main() -> ExitCode {
     if let (Some(program), None, Some(_)) = (arguments.next(), arguments.next(), std::env::var_os("CNI_COMMAND")) {
         return marline_agent::cni::main(Path::new(&program));
     }
+    if cfg!(target_feature = "crt-static") {
+        marline_kernel::process::use_built_in_resolver();
+    }
     let result = match Cli::parse().command {
         Command::Agent(agent) => agent.run().map(|()| ExitCode::SUCCESS),
         Command::Controller(controller) => controller.run().map(|()| ExitCode::SUCCESS),

@@ -20,6 +20,8 @@ pub struct Node {
     pub zone: Option<String>,
     /// Whether it has [`EXCLUDE_LABEL`].
     pub excluded: bool,
+    /// Whether it is being deleted, by hand or by the cluster autoscaler.
+    pub leaving: bool,
     /// The values of the labels that switch parts on this node.
     pub switches: Vec<(Part, String)>,
 }
@@ -49,6 +51,8 @@ impl From<core::Node> for Node {
             addresses: of_type("InternalIP").chain(of_type("ExternalIP")).collect(),
             pod_ranges: crate::parsed(&ranges).map(|range: IpNet| range.trunc()).collect(),
             zone: labels.get("topology.kubernetes.io/zone").cloned(),
+            leaving: node.metadata.deletion_timestamp.is_some()
+                || spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler"),
             excluded: labels.contains_key(EXCLUDE_LABEL),
             switches: Part::ALL
                 .into_iter()

@@ -61,6 +61,23 @@ impl Attachments {
         Ok(())
     }
 
+    /// Puts back the routes to pods that something has removed, and returns the result of each.
+    pub async fn mend(
+        &self,
+        netlink: &Netlink,
+        node_ipv6: Option<IpAddr>,
+    ) -> marline_kernel::Result<Vec<marline_kernel::Result<()>>> {
+        let mut results = Vec::new();
+        for (link, routed) in pods::attached(netlink).await? {
+            for address in
+                self.leases.get(&link).iter().flat_map(|lease| &lease.addresses).filter(|it| !routed.contains(it))
+            {
+                results.push(pods::restore_route(netlink, &link, *address, node_ipv6).await);
+            }
+        }
+        Ok(results)
+    }
+
     pub async fn read_notes(&mut self, netlink: &Netlink) {
         for link in protocol::notes(&self.run_dir) {
             if !is_link_name(&link) || self.delete(netlink, &link).await.is_ok() {

@@ -103,14 +103,14 @@ impl Pods {
             // Pods that are still here keep their network.
             match plan {
                 _ if self.attachments.is_empty() => self.remove().await?,
-                Ok(overlay) => self.apply(&overlay).await?,
+                Ok(overlay) => _ = self.apply(view, &overlay).await?,
                 Err(_) => {}
             }
             return Ok(off);
         }
 
         let overlay = plan.map_err(Failure)?;
-        self.apply(&overlay).await?;
+        let problems = [self.apply(view, &overlay).await?, overlay.problems.clone()].concat();
         if !self.plugin_is_current || !install::has_plugin(&options) {
             install::plugin(&options)?;
             self.plugin_is_current = true;
@@ -122,7 +122,7 @@ impl Pods {
         });
         install::configuration(&options)?;
         let summary = format!("Pods get addresses from {}, with MTU {}", listed(&overlay.local.ranges), overlay.mtu);
-        Ok(match &overlay.problems[..] {
+        Ok(match &problems[..] {
             [] => Verdict::good("Running", summary),
             problems => Verdict::good(
                 "Degraded",
@@ -131,17 +131,26 @@ impl Pods {
         })
     }
 
-    async fn apply(&mut self, overlay: &Overlay) -> marline_kernel::Result<()> {
+    /// Returns what the kernel refused for single peers and pods, which stops nothing else.
+    async fn apply(&mut self, view: &View, overlay: &Overlay) -> marline_kernel::Result<Vec<String>> {
         for range in &overlay.local.ranges {
             sysctl::enable_forwarding(Family::of(range.addr()))?;
         }
-        if !matches!(&self.applied, Applied::Overlay(applied) if applied == overlay) {
-            self.applied = Applied::Unknown;
-            let changes = self.masquerade.get()?.sync(overlay)? + self.tunnel.apply(&self.netlink, overlay).await?;
-            tracing::debug!("PodNetwork: {changes} changes");
+        if matches!(&self.applied, Applied::Overlay(applied) if applied == overlay) {
+            return Ok(Vec::new());
+        }
+        let disturbed = std::mem::replace(&mut self.applied, Applied::Unknown) == Applied::Unknown;
+        self.masquerade.get()?.sync(overlay)?;
+        let mut results = self.tunnel.apply(&self.netlink, overlay).await?;
+        if disturbed {
+            results.extend(self.attachments.mend(&self.netlink, view.node.address(Family::V6)).await?);
+        }
+        let refusals: Vec<_> =
+            results.into_iter().filter_map(Result::err).map(|error| format!("Marline {error}")).collect();
+        if refusals.is_empty() {
             self.applied = Applied::Overlay(overlay.clone());
         }
-        Ok(())
+        Ok(refusals)
     }
 
     async fn remove(&mut self) -> marline_kernel::Result<()> {

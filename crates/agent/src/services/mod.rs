@@ -1,22 +1,27 @@
 //! The Service proxy on this node.
 
+mod flows;
+mod health;
+mod watches;
+
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use futures::{FutureExt, StreamExt};
-use kube::Api;
-use kube::runtime::watcher::Config;
+use jiff::Timestamp;
 use marline_api::condition::Verdict;
-use marline_client::Change;
 use marline_kernel::nft::Lazy;
-use marline_kernel::process;
 use marline_kernel::services::Services;
-use marline_model::Name;
+use marline_kernel::{conntrack, process};
 use marline_model::balancer::Balanced;
 use marline_model::parts::Part;
-use marline_model::services::{Frontend, Index, Place, Scope, Service, Slice};
+use marline_model::services::{Changes, Scope, Surroundings};
+use marline_model::{Name, listed};
 use tokio::sync::watch;
 
+use self::flows::Flows;
+use self::health::Health;
+use self::watches::Watches;
+use crate::cni::install;
 use crate::context::{Context, View, every};
 use crate::report::Failure;
 
@@ -24,10 +29,11 @@ use crate::report::Failure;
 const RECHECK: Duration = Duration::from_secs(1);
 /// kube-proxy's metrics port.
 const RIVAL_PORT: u16 = 10249;
-/// How long kube-proxy must be gone, so that its restart is not taken for its removal.
-const RIVAL_GONE: Duration = Duration::from_secs(10);
-/// The most watch events that go into one transaction.
-const BURST: usize = 1000;
+/// How long kube-proxy must be gone, or be there, before Marline acts on it. Its restart is no removal, and one that
+/// keeps crashing is no replacement.
+const RIVAL_STEADY: Duration = Duration::from_secs(10);
+/// After a comparison of all rules has failed, the next waits this many times as long as that one took.
+const BACK_OFF: u32 = 10;
 
 /// What the load balancer needs from the Services.
 #[derive(Default)]
@@ -37,11 +43,6 @@ pub struct Summary {
     /// Whether the kernel has the rules, or they are another proxy's job.
     pub serving: bool,
     pub balanced: BTreeMap<Name, Balanced>,
-}
-
-enum Event {
-    Service(Change<Service>),
-    Slice(Change<Option<Slice>>),
 }
 
 /// What the kernel is known to hold.
@@ -54,81 +55,87 @@ enum Applied {
 
 struct Proxy {
     context: Context,
-    index: Index,
-    synced: (bool, bool),
+    watches: Watches,
+    summary: watch::Sender<Summary>,
     kernel: Lazy<Services>,
     applied: Applied,
-    rival_seen: Option<Instant>,
-    summary: watch::Sender<Summary>,
+    flows: Flows,
+    health: Health,
+    /// Why conntrack's settings could not be made.
+    untuned: Option<String>,
+    /// The last failure, and when to try again.
+    failed: Option<(Verdict, Instant)>,
+    rival: bool,
+    /// When what was seen last agreed with `rival`.
+    rival_confirmed: Instant,
+    other_pod_network: bool,
+    cores: usize,
 }
 
 pub async fn run(context: Context, summary: watch::Sender<Summary>) -> anyhow::Result<()> {
-    let (cluster, client) = (&context.cluster, &context.cluster.client);
-    let services = cluster.watch(
-        Api::<k8s_openapi::api::core::v1::Service>::all(client.clone()),
-        Config::default(),
-        Service::from,
-    );
-    let slices = cluster.watch(
-        Api::all(client.clone()),
-        Config::default().labels("!service.kubernetes.io/headless"),
-        Slice::read,
-    );
-    let mut events = futures::stream::select(services.map(Event::Service), slices.map(Event::Slice));
     let mut proxy = Proxy {
+        watches: Watches::start(&context.cluster),
+        flows: Flows::start(context.metrics.clone())?,
         context,
-        index: Index::default(),
-        synced: (false, false),
+        summary,
         kernel: Lazy::default(),
         applied: Applied::Unknown,
-        rival_seen: None,
-        summary,
+        health: Health::default(),
+        untuned: None,
+        failed: None,
+        rival: process::root_listens_on(RIVAL_PORT),
+        rival_confirmed: Instant::now(),
+        other_pod_network: false,
+        cores: process::cores(),
     };
     let mut recheck = every(RECHECK);
-    proxy.look_for_rival();
+    proxy.recheck();
     loop {
         tokio::select! {
-            Some(first) = events.next() => {
-                let ready = std::iter::from_fn(|| events.next().now_or_never().flatten());
-                std::iter::once(first).chain(ready).take(BURST).for_each(|event| proxy.observe(event));
-            }
-            () = proxy.kernel.disturbed() => proxy.applied = Applied::Unknown,
+            () = proxy.watches.changed() => {}
+            () = proxy.kernel.disturbed() => (proxy.applied, proxy.failed) = (Applied::Unknown, None),
             () = proxy.context.changed() => {}
-            _ = recheck.tick() => proxy.look_for_rival(),
+            _ = recheck.tick() => proxy.recheck(),
         }
-        if let Some(view) = proxy.context.view().filter(|_| proxy.synced == (true, true)) {
-            proxy.step(&view);
-        }
+        proxy.step();
     }
 }
 
 impl Proxy {
-    fn observe(&mut self, event: Event) {
-        match event {
-            Event::Service(Change::Set(name, service)) => self.index.set_service(name, service),
-            Event::Slice(Change::Set(name, slice)) => self.index.set_slice(name, slice.flatten()),
-            Event::Service(Change::Synced) => self.synced.0 = true,
-            Event::Slice(Change::Synced) => self.synced.1 = true,
+    fn recheck(&mut self) {
+        let seen = process::root_listens_on(RIVAL_PORT);
+        if seen == self.rival || self.rival_confirmed.elapsed() >= RIVAL_STEADY {
+            (self.rival, self.rival_confirmed) = (seen, Instant::now());
         }
+        self.other_pod_network = install::rival(&self.context.options).is_some();
+        self.health.retry();
     }
 
-    fn look_for_rival(&mut self) {
-        let earlier = self.rival_seen.filter(|seen| seen.elapsed() < RIVAL_GONE);
-        self.rival_seen = process::root_listens_on(RIVAL_PORT).then(Instant::now).or(earlier);
-    }
-
-    fn step(&mut self, view: &View) {
-        let addresses: Vec<_> = view.node.primary_addresses().collect();
-        let (node, zone) = (self.context.options.node_name.as_str().into(), view.node.zone.clone());
-        self.index.set_place(Place { node, zone, node_port_addresses: addresses.clone(), addresses });
-        let changes = self.index.take_changes();
-        let outcome = self.converge(view, &changes.frontends);
+    /// Changes nothing until every watch has synced.
+    fn step(&mut self) {
+        let (Some(view), Some(service_ranges)) = (self.context.view(), self.watches.service_ranges()) else { return };
+        let surroundings = Surroundings {
+            name: &self.context.options.node_name,
+            node: &view.node,
+            interfaces: &self.context.interfaces(),
+            settings: &view.settings.services.clone().unwrap_or_default(),
+            service_ranges,
+            own_pod_network: view.off(Part::PodNetwork, self.other_pod_network.then_some("")).is_none(),
+            cores: self.cores,
+        };
+        let (place, scope, problems) = surroundings.decide();
+        self.watches.index.set_place(place);
+        let changes = self.watches.index.take_changes();
+        let outcome = match view.off(Part::Services, self.rival.then_some("kube-proxy runs on this node")) {
+            Some(off) => self.stand_down().map(|()| off).map_err(Failure::from),
+            None => self.serve(&view, scope, &changes).map(|()| self.verdict(problems)),
+        };
         // The rules come first, so that an address is announced only where it is served.
         self.summary.send_if_modified(|summary| {
             let mut changed = (summary.synced, summary.serving) != (true, outcome.is_ok());
             (summary.synced, summary.serving) = (true, outcome.is_ok());
             for name in changes.services {
-                let new = self.index.balanced(&name);
+                let new = self.watches.index.balanced(&name);
                 changed |= summary.balanced.remove(&name) != new;
                 summary.balanced.extend(new.map(|new| (name, new)));
             }
@@ -137,25 +144,69 @@ impl Proxy {
         self.context.report.part(Part::Services, outcome);
     }
 
-    fn converge(&mut self, view: &View, changed: &[Frontend]) -> Result<Verdict, Failure> {
-        let applied = std::mem::replace(&mut self.applied, Applied::Unknown);
-        if let Some(off) = view.off(Part::Services, self.rival_seen.map(|_| "kube-proxy runs on this node")) {
-            if applied != Applied::Nothing {
-                self.kernel.remove()?;
-            }
+    fn stand_down(&mut self) -> marline_kernel::Result<()> {
+        self.watches.triggers.clear();
+        if self.applied != Applied::Nothing {
+            (self.health, self.applied) = (Health::default(), Applied::Unknown);
+            self.flows.clear();
+            self.kernel.remove()?;
             self.applied = Applied::Nothing;
-            return Ok(off);
         }
-        let (scope, index, kernel) = (Scope { pods: view.node.pod_ranges.clone() }, &self.index, self.kernel.get()?);
-        let in_step = matches!(&applied, Applied::Everything(applied) if *applied == scope);
+        Ok(())
+    }
+
+    fn serve(&mut self, view: &View, scope: Scope, changes: &Changes) -> Result<(), Failure> {
+        let before = std::mem::replace(&mut self.applied, Applied::Unknown);
+        let in_step = matches!(&before, Applied::Everything(applied) if *applied == scope);
+        let index = &self.watches.index;
+        self.flows.prepare(changes.frontends.iter().copied(), |frontend| index.serving(frontend));
+        let changed = changes.frontends.iter().map(|frontend| (*frontend, index.forwarding(*frontend)));
         // A change fails if something else has touched the table, and reading the table again mends that.
-        if !in_step || kernel.apply(changed.iter().map(|it| (*it, index.forwarding(*it)))).is_err() {
-            let started = Instant::now();
-            let changes = kernel.sync(&scope, index.frontends().filter_map(|it| Some((it, index.forwarding(it)?))))?;
-            tracing::info!("Services: compared all rules and made {changes} changes in {:.1?}", started.elapsed());
-            process::release_memory();
+        let result = match in_step.then(|| self.kernel.get()?.apply(changed)) {
+            Some(Ok(count)) => Ok(count),
+            _ => self.sync_unless_backing_off(&scope),
+        };
+
+        let index = &self.watches.index;
+        let all: Vec<_> = if in_step || result.is_err() { Vec::new() } else { index.services().cloned().collect() };
+        self.health.update(changes.services.iter().chain(&all).map(|name| (name.clone(), index.health_checks(name))));
+        self.health.record(result.is_ok(), view.node.leaving);
+        self.context.metrics.rule_changes.inc_by(result? as u64);
+        self.flows.clean(false);
+        for trigger in self.watches.triggers.drain(..) {
+            self.context.metrics.programming.observe(Timestamp::now().duration_since(trigger).as_secs_f64().max(0.0));
         }
         self.applied = Applied::Everything(scope);
-        Ok(Verdict::good("Running", "Services are translated on this node"))
+        Ok(())
+    }
+
+    fn sync_unless_backing_off(&mut self, scope: &Scope) -> Result<usize, Failure> {
+        if let Some((verdict, _)) = self.failed.as_ref().filter(|(_, retry)| Instant::now() < *retry) {
+            return Err(Failure(verdict.clone()));
+        }
+        let (started, result) = (Instant::now(), self.sync(scope).map_err(Failure::from));
+        self.failed =
+            result.as_ref().err().map(|Failure(verdict)| (verdict.clone(), started + BACK_OFF * started.elapsed()));
+        result
+    }
+
+    /// Compares all the rules with the kernel's, and returns how many changes that took.
+    fn sync(&mut self, scope: &Scope) -> marline_kernel::Result<usize> {
+        let (started, index, kernel) = (Instant::now(), &self.watches.index, self.kernel.get()?);
+        let count = kernel.sync(scope, index.frontends().filter_map(|it| Some((it, index.forwarding(it)?))))?;
+        tracing::info!("Services: compared all rules and made {count} changes in {:.1?}", started.elapsed());
+        self.flows.prepare(index.frontends().chain(kernel.take_vanished()), |frontend| index.serving(frontend));
+        self.flows.clean(true);
+        self.untuned = conntrack::tune(scope.conntrack_entries).err().map(|error| format!("Marline {error}"));
+        process::release_memory();
+        Ok(count)
+    }
+
+    fn verdict(&self, settings_problems: Vec<String>) -> Verdict {
+        let others = self.untuned.clone().into_iter().chain(self.flows.problem()).chain(self.health.problems());
+        match listed(settings_problems.into_iter().chain(others).take(5)) {
+            problems if problems.is_empty() => Verdict::good("Running", "Services are translated on this node"),
+            problems => Verdict::good("Degraded", format!("Services are translated on this node, but {problems}")),
+        }
     }
 }

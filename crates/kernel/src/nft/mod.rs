@@ -166,12 +166,15 @@ impl Nft {
     }
 
     /// Deletes the tables named `name`. A repeated call does nothing.
-    fn remove(&mut self, name: &'static str) -> Result<usize> {
+    fn remove(&mut self, name: &'static str, before: fn(&mut Self) -> Result<()>) -> Result<usize> {
         let mut transaction = Transaction::default();
         for table in Family::BOTH.map(|family| Table { family, name }) {
             if self.flags(table)?.is_some() {
                 transaction.delete_table(table);
             }
+        }
+        if transaction.changes() > 0 {
+            before(self)?;
         }
         self.commit(transaction)
     }

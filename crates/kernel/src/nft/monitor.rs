@@ -1,6 +1,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{SockFilter, SockRef};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -26,6 +27,8 @@ impl Monitor {
             SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0),
             SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, u32::MAX),
         ])?;
+        // An overflow costs a comparison of all rules, and another program's reload is many reports.
+        setsockopt(socket.inner(), sockopt::RcvBufForce, &(8 << 20))?;
         socket.inner().add_membership(libc::NFNLGRP_NFTABLES as u32)?;
         let readiness = crate::process::register(socket.inner().as_fd().try_clone_to_owned()?)?;
         Ok(Self { table, socket, readiness })

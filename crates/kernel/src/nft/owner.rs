@@ -8,6 +8,11 @@ pub trait Owner {
     const TABLE: &'static str;
 
     fn new(nft: Nft) -> Self;
+
+    /// Undoes whatever is safe only while the tables are there.
+    fn before_removal(_nft: &mut Nft) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// An owner of tables that is opened when first needed, so that a kernel without nftables matters only to parts
@@ -44,7 +49,7 @@ impl<T: Owner> Lazy<T> {
     /// Deletes the tables, and returns how many there were.
     pub fn remove(&mut self) -> Result<usize> {
         self.0 = None;
-        match Nft::open().and_then(|mut nft| nft.remove(T::TABLE)) {
+        match Nft::open().and_then(|mut nft| nft.remove(T::TABLE, T::before_removal)) {
             Err(error) if error.is_unsupported() => Ok(0),
             result => result,
         }

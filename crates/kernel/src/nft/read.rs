@@ -20,6 +20,10 @@ pub(crate) struct Found {
 }
 
 impl Found {
+    pub fn keys(&self, set: &Set) -> impl Iterator<Item = &Key> {
+        self.sets.get(set.name).into_iter().flat_map(|(_, elements)| elements.keys())
+    }
+
     /// The data that `map` has for `key`.
     pub fn data(&self, map: &Set, key: &Key) -> Option<&Key> {
         match self.sets.get(map.name)?.1.get(key)? {
@@ -43,6 +47,14 @@ impl Nft {
         }
     }
 
+    pub(crate) fn has_chain(&mut self, table: Table, name: &str) -> Result<bool> {
+        let mut found = false;
+        match self.dump(message::GET_CHAIN, table, None, |chain| found |= chain.get(3).text() == name) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error).during(format_args!("read {table}")),
+            _ => Ok(found),
+        }
+    }
+
     /// The table's flags, if it exists. One with any is dormant or has another owner.
     pub(super) fn flags(&mut self, table: Table) -> Result<Option<u32>> {
         let mut flags = None;
@@ -56,10 +68,6 @@ impl Nft {
         );
         match dumped {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(flags),
-            // This is how netfilter answers for a subsystem that it does not have.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
-            }
             other => other.map(|()| flags),
         }
         .during("list the nftables tables")
@@ -80,11 +88,13 @@ impl Nft {
 
     fn read_once(&mut self, table: Table, layout: &Layout) -> io::Result<Option<Found>> {
         let (mut found, mut fits) = (Found::default(), true);
+        let hooks: HashMap<_, _> =
+            layout.chains.iter().filter_map(|chain| Some((chain.name.as_str(), chain.hook?))).collect();
         self.dump(message::GET_CHAIN, table, None, |chain| {
             let (name, hook) = (chain.get(3).text(), chain.get(4));
             let actual = (!hook.0.is_empty())
                 .then(|| (chain.get(7).text(), hook.get(1).u32(), hook.get(2).u32(), chain.get(5).u32()));
-            let wanted = layout.chains.iter().find(|chain| chain.name == name).and_then(|chain| chain.hook);
+            let wanted = hooks.get(name);
             fits &= actual
                 == wanted.map(|hook| (hook.kind(), hook.point as u32, hook.priority as u32, libc::NF_ACCEPT as u32));
             found.chains.insert(name.to_owned(), Vec::new());

@@ -81,6 +81,16 @@ impl Rule {
         self.load(&[Field::Random(count)]).compare(true, &[0; 4])
     }
 
+    /// `field 127.0.0.0/8`, for an IPv4 address.
+    pub fn loopback(self, field: Field) -> Self {
+        self.load(&[field]).mask(&[255, 0, 0, 0]).compare(true, &[127, 0, 0, 0])
+    }
+
+    /// `iif != lo`
+    pub fn arrived(self) -> Self {
+        self.expression("meta", |it| it.u32(1, REGISTER).u32(2, 4)).compare(false, &1u32.to_ne_bytes())
+    }
+
     /// `fib address type local`, or its opposite, for the source or destination address.
     pub fn on_node(self, address: Field, is: bool) -> Self {
         let which = if matches!(address, Field::Saddr) { 1 } else { 2 };

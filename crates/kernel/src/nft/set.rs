@@ -136,6 +136,11 @@ impl Set {
         self.element(Key([first.0, last.0].concat()))
     }
 
+    /// The elements for those of `ranges` that are of `family`.
+    pub fn ranges_of(&'static self, family: Family, ranges: &[IpNet]) -> impl Iterator<Item = Element> {
+        ranges.iter().filter(move |range| family.has(range.addr())).map(|range| self.range(Key::default(), *range))
+    }
+
     pub(super) fn is_dynamic(&self) -> bool {
         self.kind == Kind::Dynamic
     }

@@ -1,7 +1,7 @@
 use marline_model::net::Family;
 use marline_model::pods::Overlay;
 
-use crate::nft::{Chain, Field, Key, Layout, Nft, Owner, Point, Rule, Set, Table, Type};
+use crate::nft::{Chain, Field, Layout, Nft, Owner, Point, Rule, Set, Table, Type};
 use crate::{Result, sysctl};
 
 /// After the standard priority, so that an administrator's own source NAT for pods comes first.
@@ -30,14 +30,8 @@ impl Masquerade {
                 .outside(&[Field::Daddr], &CLUSTER_PODS)
                 .masquerade();
             let chains = vec![Chain::new("postrouting", [rule]).nat(Point::Postrouting, PRIORITY)];
-            let elements = [(&NODE_PODS, &overlay.local.ranges), (&CLUSTER_PODS, &cluster)].into_iter().flat_map(
-                |(set, ranges)| {
-                    ranges
-                        .iter()
-                        .filter(|range| family.has(range.addr()))
-                        .map(|range| set.range(Key::default(), *range))
-                },
-            );
+            let elements =
+                NODE_PODS.ranges_of(family, &overlay.local.ranges).chain(CLUSTER_PODS.ranges_of(family, &cluster));
             self.0.sync(
                 Table { family, name: Self::TABLE },
                 &Layout { sets: vec![&NODE_PODS, &CLUSTER_PODS], chains },

@@ -57,9 +57,9 @@ impl Tunnel {
         self.known = None;
     }
 
-    /// Makes the kernel match `overlay`, and returns how many entries that changed. An entry that fails does not
-    /// stop the others.
-    pub async fn apply(&mut self, netlink: &Netlink, overlay: &Overlay) -> Result<usize> {
+    /// Makes the kernel match `overlay`, and returns the result of each entry that had to change. One that fails does
+    /// not stop the others, and is tried again by the next call.
+    pub async fn apply(&mut self, netlink: &Netlink, overlay: &Overlay) -> Result<Vec<Result<()>>> {
         let local = (overlay.local.clone(), overlay.address_is_local, overlay.mtu);
         let (index, entries) = match self.known.take().filter(|known| known.local == local) {
             Some(known) => (known.index, known.entries),
@@ -79,10 +79,8 @@ impl Tunnel {
         for entry in obsolete.into_iter().rev() {
             results.push(delete(netlink, index, entry).await);
         }
-        let changes = results.len();
-        results.into_iter().collect::<Result<()>>()?;
-        self.known = Some(Known { local, index, entries: wanted });
-        Ok(changes)
+        self.known = results.iter().all(Result::is_ok).then_some(Known { local, index, entries: wanted });
+        Ok(results)
     }
 
     /// Deletes the tunnel and the routes of the pod ranges. A repeated call does nothing.
@@ -109,13 +107,16 @@ fn wanted(index: u32, overlay: &Overlay) -> BTreeSet<Entry> {
             // With this source, answers to the node's own packets come back through the tunnel too.
             let own = overlay.local.ranges.iter().map(IpNet::addr).find(|own| Family::of(*own).has(range.addr()));
             let Some(source) = own else { continue };
-            entries.insert(Entry::Neighbour(range.addr(), peer.mac));
-            entries.insert(Entry::Route(Route {
-                to: *range,
-                link: Some(index),
-                via: Some(range.addr()),
-                source: Some(source),
-            }));
+            // The gateway only leads to the peer's MAC address. Older kernels refuse a global IPv6 one if any other
+            // route covers it.
+            let [a, b, c, d, e, f] = peer.mac.0;
+            let via = if source.is_ipv4() {
+                range.addr()
+            } else {
+                [0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0, a, b, c, d, e, f].into()
+            };
+            entries.insert(Entry::Neighbour(via, peer.mac));
+            entries.insert(Entry::Route(Route { to: *range, link: Some(index), via: Some(via), source: Some(source) }));
         }
     }
     entries

@@ -91,12 +91,7 @@ impl Attachment<'_> {
             pod.put_neighbour(inner, gateway, NODE_MAC).await?;
             pod.put_route(&Route { to: family.everything(), link: Some(inner), via: Some(gateway), source: None })
                 .await?;
-            // IPv6 would prefer the tunnel's address. An IPv4 route would be deleted with its source, so it has none.
-            let route = Route { to: address.into(), link: Some(outer), via: None, source: None };
-            let preferred = Route { source: node_ipv6.filter(|_| family == Family::V6), ..route };
-            if node.put_route(&preferred).await.is_err() {
-                node.put_route(&route).await?;
-            }
+            route_to_pod(node, outer, address, node_ipv6).await?;
         }
         Ok(())
     }
@@ -121,6 +116,20 @@ impl Attachment<'_> {
             (!routed).then(|| format!("the node has no route to {address}"))
         }))
     }
+}
+
+async fn route_to_pod(node: &Netlink, link: u32, address: IpAddr, node_ipv6: Option<IpAddr>) -> Result<()> {
+    // IPv6 would prefer the tunnel's address. An IPv4 route would be deleted with its source, so it has none.
+    let route = Route { to: address.into(), link: Some(link), via: None, source: None };
+    match node.put_route(&Route { source: node_ipv6.filter(|_| address.is_ipv6()), ..route }).await {
+        Ok(()) => Ok(()),
+        Err(_) => node.put_route(&route).await,
+    }
+}
+
+/// Puts back the node's route to one of a pod's addresses.
+pub async fn restore_route(node: &Netlink, link: &str, address: IpAddr, node_ipv6: Option<IpAddr>) -> Result<()> {
+    route_to_pod(node, node.index(link).await?, address, node_ipv6).await
 }
 
 /// Removes a pod's link, and with it both ends' addresses and routes. A repeated call does nothing.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use marline_model::fingerprint;
+use marline_model::net::Protocol;
 use marline_model::services::{Affinity, Forwarding, Frontend, Kind};
 
 use super::layout::*;
@@ -18,6 +19,16 @@ pub(super) struct Entry<'a> {
 
 pub(super) fn key(frontend: Frontend) -> Key {
     Key(Vec::with_capacity(28)).address(frontend.address).protocol(frontend.protocol).port(frontend.port)
+}
+
+/// The inverse of [`key`].
+pub(super) fn frontend(key: &Key) -> Option<Frontend> {
+    let (address, &[protocol, _, _, _, high, low, ..]) = key.0.split_last_chunk::<8>()?;
+    Some(Frontend {
+        address: crate::netfilter::address(address)?,
+        protocol: Protocol::numbered(protocol)?,
+        port: u16::from_be_bytes([high, low]),
+    })
 }
 
 impl<'a> Entry<'a> {

@@ -14,6 +14,12 @@ use crate::nft::{Chain, Layout, Point, Rule, Set, Type};
 /// Ahead of the standard priorities, so that rules that a removed proxy left behind do no harm.
 const DNAT_PRIORITY: i32 = -105;
 const SNAT_PRIORITY: i32 = 95;
+/// After them, so that another proxy can translate the Services that are its own.
+const STRAY_PRIORITY: i32 = -60;
+/// Before conntrack, while replies to the node's own requests are still addressed to the node.
+const LOOPBACK_PRIORITY: i32 = -300;
+/// The chain that makes up for `route_localnet`.
+pub const LOOPBACK_GUARD: &str = "loopback";
 /// The most endpoints of one frontend that a node uses.
 pub const MAX_SLOTS: usize = 16_384;
 /// The draws at each bound.
@@ -30,6 +36,7 @@ const ORIGINAL: &[Field] = &[OriginalDaddr, Protocol, OriginalDport];
 
 pub static FRONTENDS: Set = Set::exact("frontends", FRONTEND);
 pub static CLUSTER_IPS: Set = Set::exact("cluster_ips", ADDRESS);
+pub static SERVICE_RANGES: Set = Set::ranges("service_ranges", ADDRESS);
 /// Frontends that admit only the clients in `SOURCES`.
 pub static RESTRICTED: Set = Set::exact("restricted", FRONTEND);
 /// `nft` 1.0.6 cannot load a rule that looks up a protocol among ranges, so each protocol has a set.
@@ -79,21 +86,24 @@ pub fn sources(protocol: Transport) -> &'static Set {
     }
 }
 
-pub fn layout(family: Family) -> Layout {
+pub fn layout(family: Family, loopback: bool) -> Layout {
     let rule = || Rule::new(family);
     let source_name = |protocol: Transport| format!("{}_source", protocol.name().to_lowercase());
     let postrouting = Transport::ALL
         .map(|it| rule().translated().protocol(it).within(ORIGINAL, &FRONTENDS).then(Goto(&source_name(it))));
+    // What nobody has translated must not follow the default route. A dropped packet is sent again, which helps a
+    // client that knows of a new Service before this node does.
+    let stray = || {
+        [(&CLUSTER_IPS, Goto("refuse")), (&SERVICE_RANGES, Drop)]
+            .map(|(set, verdict)| rule().within(&[Daddr], set).on_node(Daddr, false).then(verdict))
+    };
     let mut chains = vec![
-        Chain::new("prerouting", [rule().then(Jump("services"))]).nat(Point::Prerouting, DNAT_PRIORITY),
-        Chain::new("output", [rule().then(Jump("services"))]).nat(Point::Output, DNAT_PRIORITY),
-        Chain::new(
-            "services",
-            [
-                rule().within(DESTINATION, &FRONTENDS).then(Goto("frontend")),
-                rule().within(&[Daddr], &CLUSTER_IPS).then(Goto("refuse")),
-            ],
-        ),
+        Chain::new("prerouting", [rule().within(DESTINATION, &FRONTENDS).then(Goto("frontend"))])
+            .nat(Point::Prerouting, DNAT_PRIORITY),
+        Chain::new("output", [rule().within(DESTINATION, &FRONTENDS).then(Goto("frontend"))])
+            .nat(Point::Output, DNAT_PRIORITY),
+        Chain::new("stray_prerouting", stray()).nat(Point::Prerouting, STRAY_PRIORITY),
+        Chain::new("stray_output", stray()).nat(Point::Output, STRAY_PRIORITY),
         Chain::new(
             "frontend",
             [
@@ -115,9 +125,14 @@ pub fn layout(family: Family) -> Layout {
         Chain::new("postrouting", postrouting).nat(Point::Postrouting, SNAT_PRIORITY),
     ];
     chains.extend(Transport::ALL.map(|protocol| Chain::new(source_name(protocol), source_rules(family, protocol))));
+    if loopback && family == Family::V4 {
+        let rules = [Daddr, Saddr].map(|field| rule().arrived().loopback(field).then(Drop));
+        chains.push(Chain::new(LOOPBACK_GUARD, rules).filter(Point::Prerouting, LOOPBACK_PRIORITY));
+    }
     let mut sets = vec![
         &FRONTENDS,
         &CLUSTER_IPS,
+        &SERVICE_RANGES,
         &RESTRICTED,
         &CLUSTER_POLICY,
         &LOCAL_POLICY,

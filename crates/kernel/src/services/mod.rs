@@ -3,17 +3,20 @@
 mod entry;
 mod layout;
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry as MapEntry;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use marline_model::net::Family;
 use marline_model::services::{Forwarding, Frontend, Scope};
 
 use self::entry::{Entry, arrange, slot};
-use self::layout::{CLUSTER, KEEP_SOURCE, LOCAL, PODS, Side, TOKENS};
+use self::layout::{CLUSTER, FRONTENDS, KEEP_SOURCE, LOCAL, LOOPBACK_GUARD, PODS, SERVICE_RANGES, Side, TOKENS};
 use crate::nft::{Element, Found, Key, Nft, Owner, Table, Transaction, Value};
 use crate::{Result, sysctl};
+
+/// Lets packets from 127.0.0.1 leave the node. It also lets neighbours' packets to 127.0.0.1 in, which must be dropped.
+const ROUTE_LOCALNET: &str = "ipv4/conf/all/route_localnet";
 
 fn table(family: Family) -> Table {
     Table { family, name: Services::TABLE }
@@ -33,6 +36,7 @@ pub struct Services {
     /// token, so that its former clients stay where they went. With each token, how often it is needed.
     tokens: HashMap<Key, (u32, u32)>,
     next_token: u32,
+    vanished: BTreeSet<Frontend>,
 }
 
 impl Owner for Services {
@@ -42,7 +46,19 @@ impl Owner for Services {
     fn new(nft: Nft) -> Self {
         let (installed, shared, tokens) = Default::default();
         // Tokens start at random, since those of earlier runs may still be in use.
-        Self { nft, families: sysctl::families(), installed, shared, tokens, next_token: fastrand::u32(..) }
+        Self {
+            nft,
+            families: sysctl::families(),
+            installed,
+            shared,
+            tokens,
+            next_token: fastrand::u32(..),
+            vanished: BTreeSet::new(),
+        }
+    }
+
+    fn before_removal(nft: &mut Nft) -> Result<()> {
+        close_loopback(nft)
     }
 }
 
@@ -51,12 +67,28 @@ impl Services {
     pub fn sync(&mut self, scope: &Scope, all: impl Iterator<Item = (Frontend, Forwarding)>) -> Result<usize> {
         (self.installed, self.shared, self.tokens) = Default::default();
         self.installed.extend(all.filter(|(frontend, _)| self.families.contains(&frontend.family())));
-        self.families.clone().into_iter().map(|family| self.sync_family(family, scope)).sum()
+        if !scope.loopback {
+            close_loopback(&mut self.nft)?;
+        }
+        let changes =
+            self.families.clone().into_iter().map(|family| self.sync_family(family, scope)).sum::<Result<_>>()?;
+        if scope.loopback {
+            sysctl::set(ROUTE_LOCALNET, 1)?;
+        }
+        Ok(changes)
+    }
+
+    /// The frontends that [`Self::sync`] found in the kernel and removed, as those of Services that were deleted
+    /// while the agent was away.
+    pub fn take_vanished(&mut self) -> BTreeSet<Frontend> {
+        std::mem::take(&mut self.vanished)
     }
 
     fn sync_family(&mut self, family: Family, scope: &Scope) -> Result<usize> {
-        let mut layout = layout::layout(family);
+        let mut layout = layout::layout(family, scope.loopback);
         let found = self.nft.read(table(family), &layout)?;
+        let before = found.iter().flat_map(|found| found.keys(&FRONTENDS)).filter_map(entry::frontend);
+        self.vanished.extend(before.filter(|frontend| !self.installed.contains_key(frontend)));
         let mut common = ranges(family, scope);
         let mut installed = std::mem::take(&mut self.installed);
         for (&frontend, forwarding) in installed.iter_mut().filter(|(frontend, _)| frontend.family() == family) {
@@ -200,10 +232,14 @@ fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
 }
 
 fn ranges(family: Family, scope: &Scope) -> Vec<Element> {
-    let pods: Vec<_> = ipnet::IpNet::aggregate(&scope.pods).into_iter().filter(|it| family.has(it.addr())).collect();
-    let keep_source = if pods.is_empty() { vec![family.everything()] } else { pods.clone() };
-    let sets = [(&PODS, pods), (&KEEP_SOURCE, keep_source)];
-    sets.into_iter()
-        .flat_map(|(set, ranges)| ranges.into_iter().map(|range| set.range(Key::default(), range)))
-        .collect()
+    let sets = [(&PODS, &scope.pods), (&KEEP_SOURCE, &scope.keep_source), (&SERVICE_RANGES, &scope.service_ranges)];
+    sets.into_iter().flat_map(|(set, ranges)| set.ranges_of(family, ranges)).collect()
+}
+
+/// Switches `route_localnet` off if it was on for Marline, before the chain that guards it goes.
+fn close_loopback(nft: &mut Nft) -> Result<()> {
+    if sysctl::get(ROUTE_LOCALNET) == Some(1) && nft.has_chain(table(Family::V4), LOOPBACK_GUARD)? {
+        sysctl::set(ROUTE_LOCALNET, 0)?;
+    }
+    Ok(())
 }

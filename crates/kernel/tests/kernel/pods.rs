@@ -26,6 +26,11 @@ fn overlay(underlay: &str, peers: &[(u8, u8)]) -> Overlay {
     }
 }
 
+/// The number of changes, none of which may fail.
+async fn apply(tunnel: &mut Tunnel, netlink: &Netlink, overlay: &Overlay) -> usize {
+    tunnel.apply(netlink, overlay).await.unwrap().into_iter().collect::<Result<Vec<_>, _>>().unwrap().len()
+}
+
 fn state() -> String {
     let listings = "ip route show proto 77; ip -6 route show proto 77; ip neigh show nud permanent; bridge fdb show dev marline.vxlan";
     sh(&format!("({listings}; ip -br addr show scope global) | sed 's/ *$//' | LC_ALL=C sort"))
@@ -37,17 +42,17 @@ fn the_tunnel_follows_its_peers_and_is_adopted_unchanged() {
         sealed(async || {
             sh("ip link set lo up");
             let (netlink, mut tunnel) = (Netlink::open().unwrap(), Tunnel::default());
-            tunnel.apply(&netlink, &overlay(underlay, &[(2, 2), (3, 3), (4, 4)])).await.unwrap();
+            apply(&mut tunnel, &netlink, &overlay(underlay, &[(2, 2), (3, 3), (4, 4)])).await;
             let wanted = overlay(underlay, &[(2, 9), (3, 3)]);
             // One peer moves, and one leaves with its two neighbours and two routes.
-            assert_eq!(tunnel.apply(&netlink, &wanted).await.unwrap(), 1 + 5);
+            assert_eq!(apply(&mut tunnel, &netlink, &wanted).await, 1 + 5);
             let changed = state();
             assert!(changed.contains(&format!("02:00:00:00:00:03 dst {underlay}3 port 8472 vni 1")), "{changed}");
-            assert_eq!(Tunnel::default().apply(&netlink, &wanted).await.unwrap(), 0);
+            assert_eq!(apply(&mut Tunnel::default(), &netlink, &wanted).await, 0);
 
             tunnel.remove(&netlink).await.unwrap();
             assert_eq!(sh("ip route show proto 77; ip -6 route show proto 77; ip link show type vxlan"), "");
-            tunnel.apply(&netlink, &wanted).await.unwrap();
+            apply(&mut tunnel, &netlink, &wanted).await;
             assert_eq!(state(), changed);
         });
     }
@@ -56,10 +61,12 @@ fn the_tunnel_follows_its_peers_and_is_adopted_unchanged() {
 #[test]
 fn the_tunnel_mends_what_is_its_own_and_leaves_the_rest() {
     sealed(async || {
-        sh("ip link set lo up; ip route add blackhole 10.9.0.0/16");
+        sh(
+            "ip link set lo up; ip route add blackhole 10.9.0.0/16; ip link add site up type bridge; ip route add fd00::/8 dev site",
+        );
         let (netlink, mut tunnel, wanted) =
             (Netlink::open().unwrap(), Tunnel::default(), overlay("192.0.2.", &[(2, 2)]));
-        tunnel.apply(&netlink, &wanted).await.unwrap();
+        apply(&mut tunnel, &netlink, &wanted).await;
         let right = state();
         for damage in [
             "ip link del marline.vxlan",
@@ -69,10 +76,30 @@ fn the_tunnel_mends_what_is_its_own_and_leaves_the_rest() {
         ] {
             sh(damage);
             tunnel.forget();
-            tunnel.apply(&netlink, &wanted).await.unwrap();
+            apply(&mut tunnel, &netlink, &wanted).await;
             assert_eq!(state(), right, "{damage}");
         }
         assert_eq!(sh("ip route show 10.9.0.0/16").trim(), "blackhole 10.9.0.0/16");
+    });
+}
+
+#[test]
+fn a_peer_that_the_kernel_refuses_does_not_stop_the_others() {
+    sealed(async || {
+        // A gateway cannot be one of the node's own addresses.
+        sh("ip link set lo up; ip address add 10.0.2.0/32 dev lo");
+        let (netlink, mut tunnel, wanted) =
+            (Netlink::open().unwrap(), Tunnel::default(), overlay("192.0.2.", &[(2, 2), (4, 4)]));
+        let errors: Vec<_> =
+            tunnel.apply(&netlink, &wanted).await.unwrap().into_iter().filter_map(Result::err).collect();
+        assert!(
+            errors.len() == 1 && errors[0].to_string().starts_with("cannot add a route to 10.0.2.0/24"),
+            "{errors:?}"
+        );
+        assert!(state().contains("10.0.4.0/24"));
+        sh("ip address delete 10.0.2.0/32 dev lo");
+        apply(&mut tunnel, &netlink, &wanted).await;
+        assert!(state().contains("10.0.2.0/24"));
     });
 }
 

@@ -59,7 +59,9 @@ fn random_forwarding(random: &mut fastrand::Rng, family: Family) -> Forwarding {
 }
 
 fn scope() -> Scope {
-    Scope { pods: vec!["10.1.0.0/24".parse().unwrap()] }
+    let (pods, service_ranges) = (vec!["10.1.0.0/24".parse().unwrap()], vec!["10.96.0.0/16".parse().unwrap()]);
+    let keep_source = [&pods[..], &[Family::V6.everything()]].concat();
+    Scope { pods, keep_source, service_ranges, loopback: true, conntrack_entries: None }
 }
 
 /// A new run of the agent, and the number of changes that its start made.
@@ -182,7 +184,7 @@ fn any_damage_is_noticed_and_mended_and_other_tables_are_left_alone() {
             "flush table ip marline-services",
             "flush map ip marline-services cluster_slots",
             "add element ip marline-services pods '{ 10.2.0.0/16 }'",
-            "insert rule ip marline-services services ip saddr '{ 10.0.0.1, 10.0.0.9 }' accept",
+            "insert rule ip marline-services frontend ip saddr '{ 10.0.0.1, 10.0.0.9 }' accept",
             "add chain ip marline-services extra",
             "chain ip marline-services output '{ policy drop; }'",
             "add table ip marline-services '{ flags dormant; }'",

@@ -39,6 +39,7 @@ pub fn objects() -> Vec<Value> {
     ];
     let key = only(HEARTBEAT_SECRET, rule("", &["secrets"], &READ));
     let agent = [
+        rule("networking.k8s.io", &["servicecidrs"], &READ),
         rule("discovery.k8s.io", &["endpointslices"], &READ),
         rule("marline.dev", &["marlinenodes"], &["create", "patch"]),
         rule("marline.dev", &["marlinenodes/status"], &["patch"]),

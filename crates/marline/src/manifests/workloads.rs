@@ -92,14 +92,21 @@ pub fn controller(image: &str, api_server: &ApiServer) -> Value {
     let tolerated = [
         "CriticalAddonsOnly",
         "node-role.kubernetes.io/control-plane",
-        "node.kubernetes.io/not-ready",
         "node.kubernetes.io/network-unavailable",
         "node.cloudprovider.kubernetes.io/uninitialized",
     ];
     pod["tolerations"] = tolerated.iter().map(|key| json!({"key": key, "operator": "Exists"})).collect();
-    // It moves soon after its node is lost, and not after the usual five minutes.
-    let unreachable = json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 10});
-    append(&mut pod["tolerations"], unreachable);
+    // It starts on a node that is not Ready, and leaves a broken one sooner than the usual five minutes.
+    append(
+        &mut pod["tolerations"],
+        json!({"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoSchedule"}),
+    );
+    for (key, seconds) in [("node.kubernetes.io/not-ready", 120), ("node.kubernetes.io/unreachable", 10)] {
+        append(
+            &mut pod["tolerations"],
+            json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": seconds}),
+        );
+    }
     // Naming the port keeps two copies off one node.
     pod["containers"][0]["ports"] = json!([{"name": "health", "containerPort": CONTROLLER_HEALTH_PORT}]);
     pod["containers"][0]["securityContext"] = json!({

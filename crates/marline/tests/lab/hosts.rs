@@ -5,7 +5,7 @@ use std::process::Output;
 use std::time::Duration;
 
 use marline_lab::{Host, Lab, Spec};
-use marline_model::net::Protocol;
+use marline_model::net::{Family, Protocol};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -19,7 +19,9 @@ crate::tests![
     lost_state_is_rebuilt_from_the_kernel,
     peers_answer_for_a_holder_that_restarts,
     the_election_works_without_the_api_server,
+    an_outage_and_an_expired_watch_change_nothing_that_was_right,
     another_controller_takes_over_from_one_that_froze,
+    a_deleted_node_gives_up_its_addresses_and_keeps_its_services,
 ];
 
 /// Writes a kubeconfig that acts as this user and group on a host.
@@ -171,9 +173,9 @@ fn peers_answer_for_a_holder_that_restarts(world: &World) {
     world.kubectl("delete service/planned");
 }
 
-pub fn without_api_server(world: &World, test: impl FnOnce()) {
+fn without_api_server(world: &World, test: impl FnOnce()) {
     let control = world.host("control");
-    control.signal("kube-apiserver", Signal::SIGKILL as i32).unwrap();
+    control.stop("kube-apiserver", Signal::SIGKILL).unwrap();
     test();
     control.relaunch("kube-apiserver").unwrap();
     eventually("the API server", || world.lab.kubectl(&["get", "--raw=/readyz"], ""));
@@ -202,6 +204,37 @@ fn the_election_works_without_the_api_server(world: &World) {
     world.kubectl("delete service/alone");
 }
 
+fn an_outage_and_an_expired_watch_change_nothing_that_was_right(world: &World) {
+    world.apply(&[
+        service("kept", json!({"selector": {"app": "web"}})),
+        service("dropped", json!({"ipFamilyPolicy": "SingleStack"})),
+    ]);
+    let (pod, kept, dropped) = (&world.probes[0], world.cluster_ips("kept"), world.cluster_ips("dropped")[0]);
+    for address in &kept {
+        becomes("web-1 web-2 web-3", || pod.servers(Protocol::Tcp, (*address, 80), 40));
+    }
+    becomes(Outcome::Refused, || pod.ask(Protocol::Tcp, (dropped, 80)));
+    let (load, before) = (pod.load((kept[0], 80)), world.metric("marline_services_rule_changes_total"));
+    let lists = || {
+        fs::read_to_string(world.host("node1").log_path("agent")).unwrap().matches("listed all services again").count()
+    };
+    let lists_before = lists();
+
+    // The deletion happens between two runs of the API server that the agent sees, so no watch can report it.
+    without_api_server(world, || {
+        assert!(pod.ask(Protocol::Udp, (kept[1], 80)).server().is_some());
+        world.signal_agent("node1", Signal::SIGSTOP);
+    });
+    world.kubectl("delete service/dropped");
+    without_api_server(world, || _ = world.signal_agent("node1", Signal::SIGCONT));
+    becomes(true, || lists() > lists_before);
+    // Its two frontends and its ClusterIP.
+    becomes(before + 3.0, || world.metric("marline_services_rule_changes_total"));
+    assert!(!world.host("node1").sh("nft list table ip marline-services").unwrap().contains(&format!(" {dropped} ")));
+    load.finish("while the API server was away");
+    world.kubectl("delete service/kept");
+}
+
 fn another_controller_takes_over_from_one_that_froze(world: &World) {
     let control = world.host("control");
     let balanced = |name| service(name, json!({"type": "LoadBalancer"}));
@@ -220,4 +253,38 @@ fn another_controller_takes_over_from_one_that_froze(world: &World) {
     assert_eq!(given.iter().collect::<std::collections::BTreeSet<_>>().len(), 6, "{given:?}");
     assert_eq!([world.ingress("before"), world.ingress("during")].concat(), given[..4]);
     world.kubectl("delete service before during after");
+}
+
+fn a_deleted_node_gives_up_its_addresses_and_keeps_its_services(world: &World) {
+    // The neighbour becomes a node with no kubelet, whose deletion costs no pod.
+    let (host, net) = (world.host("neighbour"), &world.neighbour);
+    let labels = json!({"marline.dev/pod-network": "disabled"});
+    world.apply(&[json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "extra", "labels": labels}})]);
+    let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": net.addresses[0]}]}});
+    world.kubectl(&format!("patch node/extra --subresource=status -p {status}"));
+    host.spawn(
+        "agent",
+        &["marline", "agent", "--node-name=extra", "--state-dir=/run/extra", "--cni-conf-dir=/run/conf"],
+    )
+    .unwrap();
+    let spec = json!({"type": "LoadBalancer", "ipFamilyPolicy": "SingleStack", "externalTrafficPolicy": "Local"});
+    let on = |node: &str| (&world.client, json!({"nodeName": node}));
+    world.apply(&[service("orphan", spec), slice("orphan", "orphan", Family::V4, &[on("extra")])]);
+    let address = world.ingress("orphan")[0];
+    let claims = || {
+        serde_json::from_str::<Value>(&host.sh("cat /run/extra/election.json").ok()?).ok()?["state"]["claims"]
+            .as_object()
+            .map(|it| it.len())
+    };
+    becomes(Some(1), claims);
+
+    world.kubectl("delete node/extra");
+    becomes(Some(0), claims);
+    becomes(true, || world.client.http((net.addresses[0], 10256), "/healthz").contains("503"));
+    world.apply(&[slice("orphan", "orphan", Family::V4, &[(&world.nodes[0], json!({}))])]);
+    becomes("node1", || net.reaches(Protocol::Tcp, (address, 80)));
+    assert_eq!(claims(), Some(0));
+    host.stop("agent", Signal::SIGTERM).unwrap();
+    host.sh("nft flush ruleset").unwrap();
+    world.delete_services("orphan");
 }

@@ -5,11 +5,15 @@
 
 mod balancer;
 mod cni;
+mod differential;
+mod flows;
 mod hosts;
 mod install;
 mod lifecycle;
+mod packets;
 mod paths;
 mod restarts;
+mod services;
 mod support;
 
 use std::process::ExitCode;
@@ -40,7 +44,16 @@ const SUITES: [Suite; 4] = [
     Suite {
         name: "dual",
         start: World::installed,
-        tests: &[paths::TESTS, install::TESTS, cni::TESTS, balancer::TESTS, restarts::TESTS],
+        tests: &[
+            paths::TESTS,
+            install::TESTS,
+            cni::TESTS,
+            services::TESTS,
+            flows::TESTS,
+            packets::TESTS,
+            balancer::TESTS,
+            restarts::TESTS,
+        ],
     },
     Suite {
         name: "ipv6",
@@ -54,7 +67,11 @@ const SUITES: [Suite; 4] = [
         },
         tests: &[paths::TESTS, install::TESTS],
     },
-    Suite { name: "host-services", start: hosts::start, tests: &[paths::TESTS, hosts::TESTS] },
+    Suite {
+        name: "host-services",
+        start: hosts::start,
+        tests: &[paths::TESTS, hosts::TESTS, flows::WITH_HOST_SERVICES, differential::TESTS],
+    },
 ];
 
 /// The lab of the suite that ran last.

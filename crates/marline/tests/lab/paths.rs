@@ -65,7 +65,7 @@ fn nodes_reach_pods(world: &World) {
     }
 }
 
-fn pods_reach_the_outside_with_their_nodes_address(world: &World) {
+pub fn pods_reach_the_outside_with_their_nodes_address(world: &World) {
     let (pod, node) = (&world.probes[0], &world.nodes[0]);
     for (family, protocol) in combinations(world) {
         for to in [&world.client, &world.neighbour, &world.nodes[1]] {
@@ -81,9 +81,9 @@ fn pods_reach_the_outside_with_their_nodes_address(world: &World) {
     }
 }
 
-fn cluster_ips_answer_pods_and_nodes(world: &World) {
+pub fn cluster_ips_answer_pods_and_nodes(world: &World) {
     world.apply(&[service("inside", json!({"selector": {"app": "web"}}))]);
-    let cluster_ips = addresses(&world.get("service/inside")["spec"]["clusterIPs"], "");
+    let cluster_ips = world.cluster_ips("inside");
     assert_eq!(cluster_ips.len(), world.families().count());
     for (address, protocol) in cluster_ips.iter().flat_map(|address| PROTOCOLS.map(|protocol| (*address, protocol))) {
         // A web pod is among its own backends.
@@ -93,10 +93,10 @@ fn cluster_ips_answer_pods_and_nodes(world: &World) {
         let Outcome::Answer(_, source) = world.probes[0].ask(protocol, (address, 80)) else { panic!("no answer") };
         assert_eq!(source, world.probes[0].address(Family::of(address)));
     }
-    let api = addresses(&world.get("service/kubernetes")["spec"]["clusterIPs"], "")[0];
+    let api = world.cluster_ips("kubernetes")[0];
     world.probes[0].connect(Protocol::Tcp, (api, 443), PATIENCE).unwrap();
     world.kubectl("delete service/inside");
-    becomes(None, || world.probes[0].ask(Protocol::Tcp, (cluster_ips[0], 80)).server().map(str::to_owned));
+    becomes("-", || world.probes[0].servers(Protocol::Tcp, (cluster_ips[0], 80), 1));
 }
 
 fn node_ports_answer_the_outside(world: &World) {
@@ -111,7 +111,7 @@ fn node_ports_answer_the_outside(world: &World) {
     world.kubectl("delete service/ports");
 }
 
-fn load_balancers_answer_the_outside(world: &World) {
+pub fn load_balancers_answer_the_outside(world: &World) {
     world.apply(&[service("outside", json!({"type": "LoadBalancer", "selector": {"app": "web"}}))]);
     let ingress = world.ingress("outside");
     assert_eq!(ingress.iter().copied().map(Family::of).collect::<Vec<_>>(), world.families().collect::<Vec<_>>());
@@ -130,7 +130,7 @@ fn load_balancers_answer_the_outside(world: &World) {
     world.kubectl("delete service/outside");
 }
 
-fn an_address_fails_over_and_stays_when_the_node_returns(world: &World) {
+pub fn an_address_fails_over_and_stays_when_the_node_returns(world: &World) {
     let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "selector": {"app": "web"}});
     world.apply(&[service("failover", spec)]);
     for (address, failure) in

@@ -17,9 +17,7 @@ fn connections_between_pods_survive_the_death_of_every_agent(world: &World) {
     let from = &world.probes[0];
     let mut targets: Vec<_> =
         world.web.iter().flat_map(|pod| pod.addresses.iter().map(|address| (*address, PORT))).collect();
-    targets.extend(
-        addresses(&world.get("service/steady")["spec"]["clusterIPs"], "").into_iter().map(|address| (address, 80)),
-    );
+    targets.extend(world.cluster_ips("steady").into_iter().map(|address| (address, 80)));
     let open = |to: &(_, u16)| {
         from.reaches(Protocol::Tcp, *to);
         [from.connect(Protocol::Tcp, *to, PATIENCE).unwrap().load(), from.load(*to)]
@@ -70,11 +68,11 @@ fn a_rollout_fails_no_request_and_moves_no_address(world: &World) {
 
 fn what_someone_removes_comes_back(world: &World) {
     world.apply(&[service("mended", json!({"selector": {"app": "web"}}))]);
-    let cluster_ip = addresses(&world.get("service/mended")["spec"]["clusterIPs"], "")[0];
+    let cluster_ip = world.cluster_ips("mended")[0];
     for damage in [
         "nft flush ruleset",
         "ip link delete marline.vxlan",
-        "ip -6 route flush dev marline.vxlan",
+        "ip route flush proto 77; ip -6 route flush proto 77",
         "rm /opt/cni/bin/* /etc/cni/net.d/*",
     ] {
         world.host("node1").sh(damage).unwrap();

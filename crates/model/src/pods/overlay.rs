@@ -46,6 +46,12 @@ pub struct Overlay {
 impl Overlay {
     /// The tunnel runs over IPv4 if the node has such an address, and carries both families.
     pub fn plan(name: &str, nodes: &BTreeMap<Name, Node>, interfaces: &[Interface]) -> Result<Self, Verdict> {
+        if !nodes.contains_key(name) {
+            return Err(Verdict::bad(
+                "NodeDeleted",
+                format!("Node {name} was deleted. Restart its kubelet to register it again"),
+            ));
+        }
         let Some(node) = nodes.get(name).filter(|node| !node.pod_ranges.is_empty()) else {
             return Err(Verdict::bad(
                 "NoPodCIDR",

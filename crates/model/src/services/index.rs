@@ -1,8 +1,9 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem;
+use std::net::{IpAddr, SocketAddr};
 
 use super::choose::Endpoints;
-use super::{Endpoint, Forwarding, Frontend, Kind, Place, Service, Slice};
+use super::{Endpoint, Forwarding, Frontend, HealthCheck, Kind, Place, Port, Service, Slice};
 use crate::Name;
 use crate::balancer::Balanced;
 use crate::net::Family;
@@ -72,26 +73,27 @@ impl Index {
         }
     }
 
-    /// Adds, replaces or, with `None`, removes a slice.
-    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
+    /// Adds, replaces or, with `None`, removes a slice. Returns whether it is new or differs.
+    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) -> bool {
         if let Some(owner) = self.owners.get(&name).cloned()
             && let Some(entry) = self.entries.get_mut(&owner)
             && let Ok(at) = entry.slices.binary_search_by(|(other, _)| other.cmp(&name))
         {
             if Some(&entry.slices[at].1) == slice.as_ref() {
-                return;
+                return false;
             }
             entry.slices.remove(at);
             self.owners.remove(&name);
             self.dirty.insert(owner);
         }
-        let Some(slice) = slice else { return };
+        let Some(slice) = slice else { return false };
         self.owners.insert(name.clone(), slice.service.clone());
         self.dirty.insert(slice.service.clone());
         let slices = &mut self.entries.entry(slice.service.clone()).or_default().slices;
         // Most Services have one slice, and a vector would make room for four.
         slices.reserve_exact(1);
         slices.insert(slices.partition_point(|(other, _)| *other < name), (name, slice));
+        true
     }
 
     /// Works in what was set since the last call. The questions below have their answers as of that call.
@@ -124,18 +126,49 @@ impl Index {
         Changes { frontends, services }
     }
 
+    pub fn services(&self) -> impl Iterator<Item = &Name> {
+        self.entries.keys()
+    }
+
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
         self.claims.keys().copied()
     }
 
-    /// What to do with connections to `frontend`; `None` if no Service has it.
-    pub fn forwarding(&self, frontend: Frontend) -> Option<Forwarding> {
+    /// The Service port that has `frontend`, and its endpoints.
+    fn winner(&self, frontend: Frontend) -> Option<(&Claim, &Service, &Port, Endpoints<'_>)> {
         let claim = self.claims.get(&frontend)?.first()?;
         let entry = self.entries.get(&claim.service)?;
         let service = entry.service.as_ref()?;
         let port = service.ports.get(claim.port)?;
-        let endpoints = Endpoints::of(entry.slices(), port, frontend.family(), &self.place);
+        Some((claim, service, port, Endpoints::of(entry.slices(), port, frontend.family(), &self.place)))
+    }
+
+    /// What to do with connections to `frontend`; `None` if no Service has it.
+    pub fn forwarding(&self, frontend: Frontend) -> Option<Forwarding> {
+        let (claim, service, port, endpoints) = self.winner(frontend)?;
         Some(endpoints.forwarding(&claim.service, service, port, claim.kind, frontend))
+    }
+
+    /// The endpoints that flows to `frontend` may go on using; see [`super::is_stale`].
+    pub fn serving(&self, frontend: Frontend) -> Option<Vec<SocketAddr>> {
+        self.winner(frontend).map(|(.., endpoints)| endpoints.those(|it| it.ready || it.serving))
+    }
+
+    /// What a Service's health check answers, on each address that has NodePorts.
+    pub fn health_checks(&self, name: &str) -> Vec<HealthCheck> {
+        let checks = || {
+            let entry = self.entries.get(name)?;
+            let service = entry.service.as_ref().filter(|service| service.proxied)?;
+            let port = service.balancer.as_ref()?.health_port?;
+            let local: BTreeSet<_> =
+                entry.endpoints().filter(|it| it.ready && it.is_on(&self.place.node)).map(|it| it.address).collect();
+            let check = |address: &IpAddr| HealthCheck {
+                address: SocketAddr::new(*address, port),
+                endpoints: local.iter().filter(|it| Family::of(*address).has(**it)).count(),
+            };
+            Some(self.place.node_port_addresses.iter().filter(|it| service.exists_at(**it)).map(check).collect())
+        };
+        checks().unwrap_or_default()
     }
 
     /// What the load balancer needs to know of a Service, if it may have addresses to announce.
@@ -168,10 +201,7 @@ fn claims_of(name: &Name, service: &Service, place: &Place) -> Vec<(Frontend, Cl
             (Kind::ExternalIp, &service.external_ips, Some(port.port)),
         ] {
             let Some(number) = number else { continue };
-            // A Service exists in the families in which it has a ClusterIP.
-            for &address in
-                addresses.iter().filter(|it| service.cluster_ips.iter().any(|own| Family::of(*own).has(**it)))
-            {
+            for &address in addresses.iter().filter(|address| service.exists_at(**address)) {
                 let claim = Claim { kind, created: service.created, service: name.clone(), port: position };
                 claims.push((Frontend { address, protocol: port.protocol, port: number }, claim));
             }

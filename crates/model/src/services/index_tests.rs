@@ -171,6 +171,34 @@ fn a_local_service_is_announced_from_ready_nodes_before_draining_ones() {
 }
 
 #[test]
+fn the_health_check_counts_ready_local_endpoints_only() {
+    let spec = json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000});
+    let index = index(service(spec), [slice("web", "1@a 2@a 3@a/draining 4@b"), slice("web", "1@a")]);
+    assert_eq!(
+        index.health_checks("ns/web"),
+        [HealthCheck { address: "192.0.2.1:31000".parse().unwrap(), endpoints: 2 }]
+    );
+}
+
+#[test]
+fn a_flow_may_stay_with_any_serving_endpoint() {
+    let index =
+        index(service(json!({"internalTrafficPolicy": "Local"})), [slice("web", "1@a 2@b 3@b/draining 4@a/unready")]);
+    let frontend = Frontend { address: "10.96.0.1".parse().unwrap(), protocol: Protocol::Tcp, port: 80 };
+    let serving = index.serving(frontend);
+    for (replier, stale, stale_when_deleted) in [
+        ("10.0.0.2:8080", false, true),
+        ("10.0.0.3:8080", false, true),
+        ("10.0.0.4:8080", true, true),
+        ("10.0.0.1:9090", true, true),
+        ("10.96.0.1:80", true, false),
+    ] {
+        let is_stale = |serving| crate::services::is_stale(frontend, serving, replier.parse().unwrap());
+        assert_eq!((is_stale(serving.as_deref()), is_stale(None)), (stale, stale_when_deleted), "{replier}");
+    }
+}
+
+#[test]
 fn setting_the_same_objects_again_changes_nothing() {
     let mut index = index(service(json!({})), [slice("web", "1@a")]);
     index.set_service("ns/web".into(), Some(read_service(service(json!({})))));
@@ -205,7 +233,7 @@ proptest! {
         applied.retain(|_, forwarding| forwarding.is_some());
 
         let mut fresh = empty();
-        slices.into_iter().for_each(|(name, slice)| fresh.set_slice(name, slice));
+        slices.into_iter().for_each(|(name, slice)| _ = fresh.set_slice(name, slice));
         services.into_iter().for_each(|(name, service)| fresh.set_service(name, service));
         fresh.take_changes();
         prop_assert_eq!(applied, fresh.frontends().map(|it| (it, fresh.forwarding(it))).collect::<BTreeMap<_, _>>());

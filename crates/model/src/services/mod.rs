@@ -2,6 +2,7 @@
 
 mod choose;
 mod index;
+mod place;
 mod service;
 mod slice;
 
@@ -11,22 +12,11 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 pub use index::{Changes, Index};
+pub use place::{Place, Scope, Surroundings};
 pub use service::{Balancer, Port, Service};
 pub use slice::{Endpoint, Hints, Slice};
 
-use crate::Name;
 use crate::net::{Family, Protocol};
-
-/// The node that the decisions are made for.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Place {
-    pub node: Name,
-    pub zone: Option<String>,
-    /// The node's primary addresses.
-    pub addresses: Vec<IpAddr>,
-    /// The addresses on which NodePorts answer.
-    pub node_port_addresses: Vec<IpAddr>,
-}
 
 /// What a client connects to. A NodePort is one frontend for each address that it answers on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -84,9 +74,21 @@ pub struct Affinity {
     pub seconds: u32,
 }
 
-/// Which clients a node counts as pods.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Scope {
-    /// Where a family has none, no client counts as a pod, and none is masqueraded on its way to a ClusterIP.
-    pub pods: Vec<IpNet>,
+/// The answer on a Service's `healthCheckNodePort`, at one of the node's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub address: SocketAddr,
+    /// The ready endpoints of that address's family on this node.
+    pub endpoints: usize,
+}
+
+/// Whether a tracked UDP flow to `frontend` must be forgotten, so that its next packet is translated anew.
+///
+/// `replier` is where the flow's packets go now. `serving` are the frontend's endpoints that still answer, sorted,
+/// wherever they are and whatever the traffic policy; or `None` if no Service has the frontend any more.
+pub fn is_stale(frontend: Frontend, serving: Option<&[SocketAddr]>, replier: SocketAddr) -> bool {
+    match serving {
+        Some(serving) => serving.binary_search(&replier).is_err(),
+        None => replier != SocketAddr::new(frontend.address, frontend.port),
+    }
 }

@@ -41,8 +41,16 @@ pub struct Balancer {
     /// The ingress addresses whose packets reach the nodes unchanged.
     pub addresses: Vec<IpAddr>,
     pub source_ranges: Vec<IpNet>,
+    pub health_port: Option<u16>,
     /// The addresses that Marline may have to announce.
     pub assignments: Vec<Assignment>,
+}
+
+impl Service {
+    /// A Service exists in the families in which it has a ClusterIP.
+    pub(super) fn exists_at(&self, address: IpAddr) -> bool {
+        self.cluster_ips.iter().any(|own| own.is_ipv4() == address.is_ipv4())
+    }
 }
 
 pub(super) fn port_number(number: i32) -> Option<u16> {
@@ -69,6 +77,7 @@ impl From<core::Service> for Service {
                 .filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
                 .collect(),
             source_ranges: parsed(&spec.load_balancer_source_ranges).collect(),
+            health_port: spec.health_check_node_port.and_then(port_number),
             assignments: Assignment::adopted(&service),
         });
         Self {

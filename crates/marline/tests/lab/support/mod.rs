@@ -69,6 +69,27 @@ pub fn service(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec})
 }
 
+/// A hand-made slice for a Service of [`service`]'s, with each endpoint's address and further fields.
+pub fn slice(name: &str, service: &str, family: Family, endpoints: &[(&Net, Value)]) -> Value {
+    let endpoint = |(net, extra): &(&Net, Value)| {
+        // Pods and nodes end in their node's number.
+        let node = net.name.chars().last().filter(char::is_ascii_digit).map(|number| format!("node{number}"));
+        merged(json!({"addresses": [net.address(family)], "nodeName": node}), extra.clone())
+    };
+    json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": service, "hand-made": ""}},
+        "addressType": family.to_string(),
+        "ports": (["TCP", "UDP"].map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": PORT}))),
+        "endpoints": endpoints.iter().map(endpoint).collect::<Vec<_>>(),
+    })
+}
+
+pub fn settings(spec: Value) -> Value {
+    json!({"apiVersion": "marline.dev/v1", "kind": "ClusterNetwork", "metadata": {"name": "default"}, "spec": spec})
+}
+
 pub fn addresses(list: &Value, field: &str) -> Vec<IpAddr> {
     let entries = list.as_array().into_iter().flatten().map(|entry| entry.get(field).unwrap_or(entry));
     entries.map(|address| address.as_str().unwrap().parse().unwrap()).collect()
@@ -187,6 +208,38 @@ impl World {
             net
         };
         pods.iter().map(find).collect()
+    }
+
+    /// Gives a Service exactly these ready endpoints, in each family.
+    pub fn set_endpoints(&self, service: &str, pods: &[&Net]) {
+        let endpoints: Vec<_> = pods.iter().map(|pod| (*pod, json!({}))).collect();
+        let name = |family: Family| format!("{service}-{family}").to_lowercase();
+        self.apply(
+            &self.families().map(|family| slice(&name(family), service, family, &endpoints)).collect::<Vec<_>>(),
+        );
+    }
+
+    pub fn cluster_ips(&self, service: &str) -> Vec<IpAddr> {
+        addresses(&self.get(&format!("service/{service}"))["spec"]["clusterIPs"], "")
+    }
+
+    /// The NodePort of a Service's first port.
+    pub fn node_port(&self, service: &str) -> u16 {
+        self.get(&format!("service/{service}"))["spec"]["ports"][0]["nodePort"].as_u64().unwrap() as u16
+    }
+
+    /// Deletes Services, and all hand-made slices.
+    pub fn delete_services(&self, names: &str) {
+        self.kubectl(&format!("delete service {names}"));
+        self.kubectl("delete endpointslices -l hand-made");
+    }
+
+    /// The value of one of the metrics of node1's agent.
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = self.nodes[0].http(([127, 0, 0, 1], 7965), "/metrics");
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+            .unwrap_or_else(|| panic!("{name} is not in {text}"))
     }
 
     /// Waits for a LoadBalancer Service's addresses.

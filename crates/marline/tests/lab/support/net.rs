@@ -1,7 +1,8 @@
 //! Servers and clients in the network namespaces of pods and hosts.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -110,6 +111,40 @@ impl Net {
         })
     }
 
+    /// The servers that answer `count` new connections, with `-` for no answer.
+    pub fn servers(&self, protocol: Protocol, to: impl Into<SocketAddr>, count: usize) -> String {
+        let outcomes = self.outcomes(protocol, to.into(), count, Duration::from_secs(1));
+        let servers: BTreeSet<_> = outcomes.iter().map(|outcome| outcome.server().unwrap_or("-")).collect();
+        servers.into_iter().collect::<Vec<_>>().join(" ")
+    }
+
+    /// What becomes of `count` new connections, or of those up to the first that is not answered.
+    pub fn outcomes(&self, protocol: Protocol, to: SocketAddr, count: usize, patience: Duration) -> BTreeSet<Outcome> {
+        let ask =
+            || Connection::open(protocol, to, patience).map_or_else(|error| Outcome::of(Err(error)), |it| it.ask());
+        self.within(|| {
+            let mut outcomes = BTreeSet::new();
+            for _ in 0..count {
+                outcomes.insert(ask());
+                if outcomes.iter().any(|outcome| outcome.server().is_none()) {
+                    break;
+                }
+            }
+            outcomes
+        })
+    }
+
+    /// The whole response to an HTTP request; empty if there is none.
+    pub fn http(&self, to: impl Into<SocketAddr>, path: &str) -> String {
+        let mut response = String::new();
+        if let Ok(Connection::Tcp(mut stream)) = self.connect(Protocol::Tcp, to, PATIENCE) {
+            _ = stream
+                .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+                .and_then(|()| stream.read_to_string(&mut response));
+        }
+        response
+    }
+
     /// Opens one new TCP connection after another, until the result is finished.
     pub fn load(&self, to: impl Into<SocketAddr>) -> Load {
         let (net, to) = (self.clone(), to.into());
@@ -164,7 +199,7 @@ pub struct Load {
 }
 
 impl Load {
-    fn start(request: impl Fn() -> Outcome + Send + 'static) -> Self {
+    pub fn start(request: impl Fn() -> Outcome + Send + 'static) -> Self {
         let (stop, started) = (Arc::new(AtomicBool::new(false)), Instant::now());
         let stopped = stop.clone();
         let thread = thread::spawn(move || {
