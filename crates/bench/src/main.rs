@@ -1,0 +1,39 @@
+//! Benchmarks. Each runs Marline and a peer in the same lab, and judges by their ratio. `docs/performance.md` has the
+//! methods and the figures.
+
+mod report;
+mod services;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use marline_lab::Home;
+
+/// Measures Marline beside its peers. Exits with 1 if a target is missed.
+#[derive(Parser)]
+#[command(name = "scripts/bench")]
+struct Cli {
+    /// The program to measure
+    #[arg(long, value_name = "FILE")]
+    marline: PathBuf,
+    #[command(subcommand)]
+    benchmark: Benchmark,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Services, beside kube-proxy
+    Services(services::Options),
+}
+
+fn main() -> ExitCode {
+    let Cli { marline, benchmark: Benchmark::Services(options) } = Cli::parse();
+    match Home::new(&marline).and_then(|home| services::run(&home, &options)) {
+        Ok(report) => report.finish(),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
