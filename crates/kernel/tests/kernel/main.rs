@@ -1,6 +1,7 @@
 //! The kernel layer against a real kernel. Each test has a network namespace of its own, and needs root and `nft`.
 #![cfg(test)]
 
+mod conntrack;
 mod pods;
 mod services;
 

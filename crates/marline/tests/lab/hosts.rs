@@ -15,6 +15,7 @@ use crate::support::*;
 crate::tests![
     each_mistake_at_the_start_gives_one_message_with_the_remedy,
     a_node_without_a_pod_cidr_says_so_until_it_has_one,
+    a_kernel_without_nftables_is_named_with_the_remedy,
     pods_can_end_while_the_agent_is_away,
     lost_state_is_rebuilt_from_the_kernel,
     peers_answer_for_a_holder_that_restarts,
@@ -121,6 +122,40 @@ fn a_node_without_a_pod_cidr_says_so_until_it_has_one(world: &World) {
     host.signal("agent", Signal::SIGTERM as i32).unwrap();
     world.kubectl("delete node/bare");
     becomes(false, || world.kubectl("get marlinenodes").contains("bare"));
+}
+
+fn a_kernel_without_nftables_is_named_with_the_remedy(world: &World) {
+    use nix::libc;
+    use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule};
+    // The agent inherits a filter under which netfilter's sockets fail as they do without the module.
+    let argument = |(index, value): (u8, i32)| {
+        SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value as u64).unwrap()
+    };
+    let rule = SeccompRule::new([(0, libc::AF_NETLINK), (2, libc::NETLINK_NETFILTER)].map(argument).into()).unwrap();
+    let (absent, architecture) =
+        (SeccompAction::Errno(libc::EPROTONOSUPPORT as u32), std::env::consts::ARCH.try_into().unwrap());
+    let filter =
+        SeccompFilter::new([(libc::SYS_socket, vec![rule])].into(), SeccompAction::Allow, absent, architecture)
+            .unwrap();
+    let node = world.host("node3");
+    stop_agent(world, "node3", Signal::SIGTERM);
+    world.nodes[2].within(|| {
+        seccompiler::apply_filter(&seccompiler::BpfProgram::try_from(filter).unwrap()).unwrap();
+        start_agent(node);
+    });
+
+    let message = "the kernel lacks nftables (module nf_tables). Install your distribution's kernel modules";
+    for part in ["PodNetwork", "Services"] {
+        becomes("KernelFeatureMissing", || world.condition("marlinenode/node3", part).0);
+        assert!(world.condition("marlinenode/node3", part).1.contains(message));
+    }
+    assert!(world.nodes[2].http(([127, 0, 0, 1], 7965), "/readyz").contains("503"));
+    becomes(true, || world.kubectl("describe node/node3").contains(message));
+    let log = fs::read_to_string(node.log_path("agent")).unwrap();
+    assert_eq!(log.lines().filter(|line| line.contains("Services: ") && line.contains(message)).count(), 1, "{log}");
+    stop_agent(world, "node3", Signal::SIGTERM);
+    start_agent(node);
+    world.await_agent("node3");
 }
 
 fn pods_can_end_while_the_agent_is_away(world: &World) {
