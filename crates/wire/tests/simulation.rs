@@ -1,7 +1,7 @@
 //! Whole clusters of heartbeat state machines on a simulated network, in simulated time.
 #![cfg(test)]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,6 +29,8 @@ struct Cluster {
     now: Duration,
     random: fastrand::Rng,
     sent: Vec<usize>,
+    /// The nodes whose announcements have reached side 0.
+    announcers: BTreeSet<usize>,
     /// If present, every datagram and its recipient.
     recording: Option<Vec<(usize, Vec<u8>)>>,
 }
@@ -68,6 +70,7 @@ impl Cluster {
             now: Duration::ZERO,
             random: fastrand::Rng::with_seed(1),
             sent: vec![0; count],
+            announcers: BTreeSet::new(),
             recording: None,
         };
         cluster.nodes = (0..count).map(|node| cluster.fresh(node)).collect();
@@ -124,6 +127,7 @@ impl Cluster {
                     Action::Probe { to, question, .. } if self.passes(from, node_at(question.target)) => {
                         self.nodes[from].kernel_answered(self.now, question.target, to);
                     }
+                    Action::Announce(_) if self.sides[from] == 0 => _ = self.announcers.insert(from),
                     _ => {}
                 }
             }
@@ -179,6 +183,19 @@ fn a_silent_holder_is_replaced_and_takes_nothing_back() {
         cluster.sides[before[0]] = 0;
         cluster.run(600);
         cluster.stays(20_000 / count as u64, &after);
+    }
+}
+
+#[test]
+fn a_node_that_returns_announces_nothing() {
+    for away in (1000..7000).step_by(50) {
+        let (mut cluster, before) = settled(3, 5);
+        cluster.sides[before[0]] = 1;
+        cluster.run(away);
+        cluster.sides[before[0]] = 0;
+        cluster.announcers.clear();
+        cluster.run(1500);
+        assert!(!cluster.announcers.is_empty() && !cluster.announcers.contains(&before[0]), "after {away} ms");
     }
 }
 

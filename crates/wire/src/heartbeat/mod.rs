@@ -1,6 +1,7 @@
 //! The heartbeat protocol, by which nodes learn who lives and who claims which address.
 //! `docs/architecture.md` describes it.
 
+mod announcer;
 mod message;
 mod node;
 mod peer;

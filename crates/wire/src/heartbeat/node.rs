@@ -1,4 +1,5 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::cmp::Ordering;
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::mem;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use marline_model::election::{Claims, Election, Health, Link, Member, Outcome, P
 use marline_model::net::{Family, Mac};
 use marline_model::{Name, fingerprint};
 
+use super::announcer::Announcer;
 use super::message::{Keys, MAX_NAMED, Message, NodeId, PAGE, Page, Refused, Stamp};
 use super::peer::Peer;
 use crate::neighbour::Question;
@@ -31,8 +33,8 @@ const VOUCH_WITHIN: Duration = Duration::from_millis(130);
 const STALL: Duration = Duration::from_millis(400);
 /// How long a low reach counts against a node: longer than 1,000 nodes take to find each other again.
 const REACH_MEMORY: Duration = Duration::from_secs(15);
-/// When an address is announced, counted from the first time, in milliseconds.
-const ANNOUNCEMENTS: [u64; 6] = [0, 100, 300, 1000, 2000, 5000];
+/// After a partition between equals has healed, how long a node waits to learn which addresses it keeps.
+const AFTER_HEALING: Duration = Duration::from_millis(300);
 
 /// What a [`Node`] wants sent.
 #[derive(Debug, PartialEq, Eq)]
@@ -76,8 +78,7 @@ pub struct Node {
     reach: VecDeque<(Duration, u32)>,
     last_active: Duration,
     ticks: usize,
-    /// When each address's announcements began, and how many were sent.
-    announcing: BTreeMap<IpAddr, (Duration, usize)>,
+    announcer: Announcer,
     actions: Vec<Action>,
 }
 
@@ -103,7 +104,7 @@ impl Node {
             reach: VecDeque::new(),
             last_active: Duration::ZERO,
             ticks: 0,
-            announcing: BTreeMap::new(),
+            announcer: Announcer::default(),
             actions: Vec::new(),
         }
     }
@@ -130,7 +131,7 @@ impl Node {
         }
         let links = if takes_part { links } else { Vec::new() };
         if links != self.record.links {
-            self.announcing.extend(self.election.claims().keys().map(|address| (*address, (self.last_active, 0))));
+            self.announcer.start(self.last_active, self.election.claims().keys());
         }
         (self.plan, self.record.links, self.record.serving) = (plan, links, serving);
         self.publish();
@@ -315,7 +316,12 @@ impl Node {
             for (peer, member) in self.peers.iter_mut().zip(&self.members) {
                 peer.recheck |= member.health == Health::Dead;
             }
-            self.announcing.extend(self.record.claims.keys().map(|address| (*address, (now, 0))));
+            match self.members[self.me].reach.cmp(&self.members[position].reach) {
+                Ordering::Greater => self.announcer.start(now, self.record.claims.keys()),
+                Ordering::Equal => self.announcer.start(now + AFTER_HEALING, self.record.claims.keys()),
+                // Whatever the other side has announced, it keeps.
+                Ordering::Less => {}
+            }
         }
     }
 
@@ -442,7 +448,7 @@ impl Node {
             // While the reach is still 0, every claim made in this node's absence wins.
             self.elect(now);
             self.settling = false;
-            self.announcing.extend(self.record.claims.keys().map(|address| (*address, (now, 0))));
+            self.announcer.start(now, self.record.claims.keys());
         }
         let count = self.members.iter().filter(|member| member.health == Health::Alive).count() as u32;
         self.reach.retain(|(when, earlier)| *earlier < count && now.saturating_sub(*when) < REACH_MEMORY);
@@ -455,7 +461,7 @@ impl Node {
         self.dirty = false;
         self.outcome = self.election.step(now, &self.plan, &self.members, self.me);
         let new = self.election.claims().keys().filter(|address| !self.record.claims.contains_key(address));
-        self.announcing.extend(new.chain(&self.outcome.contested).map(|address| (*address, (now, 0))));
+        self.announcer.start(now, new.chain(&self.outcome.contested));
         if *self.election.claims() != self.record.claims {
             self.publish();
         }
@@ -469,13 +475,8 @@ impl Node {
     }
 
     fn announce(&mut self, now: Duration) {
-        self.announcing.retain(|address, (began, sent)| {
-            let next = ANNOUNCEMENTS.get(*sent).filter(|_| !self.settling && self.record.claims.contains_key(address));
-            if next.is_some_and(|after| now >= *began + Duration::from_millis(*after)) {
-                self.actions.push(Action::Announce(*address));
-                *sent += 1;
-            }
-            next.is_some()
-        });
+        let alone = self.members.len() > 1 && self.others().all(|it| self.members[it].health == Health::Dead);
+        let due = self.announcer.due(now, alone, |address| !self.settling && self.record.claims.contains_key(address));
+        self.actions.extend(due.into_iter().map(Action::Announce));
     }
 }
