@@ -10,6 +10,7 @@ use marline_api::{ClusterNetworkSpec, names};
 use marline_client::{Cluster, Mirror};
 use marline_kernel::route::{Netlink, disturbances};
 use marline_model::Name;
+use marline_model::balancer::Pool;
 use marline_model::net::Interface;
 use marline_model::node::Node;
 use marline_model::parts::Part;
@@ -28,7 +29,9 @@ pub struct Context {
     pub metrics: Arc<Metrics>,
     pub nodes: Mirror<Node>,
     last_node: Arc<Mutex<Option<Node>>>,
-    settings: Mirror<ClusterNetworkSpec>,
+    pub settings: Mirror<ClusterNetworkSpec>,
+    /// Marline's own pools. [`Self::changed`] does not wait for them.
+    pub pools: Mirror<Pool>,
     interfaces: watch::Receiver<Arc<[Interface]>>,
     /// Signals that something else may have changed the tunnel or a route.
     pub tunnel_disturbed: Arc<Notify>,
@@ -62,6 +65,7 @@ impl Context {
             nodes: marline_client::nodes(&cluster),
             last_node: Arc::default(),
             settings: marline_client::settings(&cluster),
+            pools: marline_client::pools(&cluster),
             options: Arc::new(options),
             cluster,
             report: Report::default(),

@@ -6,6 +6,7 @@
 pub mod cni;
 
 mod balancer;
+mod bgp;
 mod context;
 mod files;
 mod metrics;

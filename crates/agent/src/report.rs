@@ -8,7 +8,7 @@ use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
 use marline_api::condition::Verdict;
-use marline_api::{MarlineNode, MarlineNodeStatus};
+use marline_api::{BgpSession, MarlineNode, MarlineNodeStatus};
 use marline_model::parts::Part;
 use serde_json::json;
 use tokio::sync::watch;
@@ -25,7 +25,15 @@ pub struct Report(watch::Sender<State>);
 struct State {
     /// With each verdict, whether it keeps the agent from being ready.
     parts: BTreeMap<Part, (Verdict, bool)>,
-    held: Vec<IpAddr>,
+    balancing: Balancing,
+}
+
+/// What the controller needs to know of this node's load balancer.
+#[derive(Clone, Default, PartialEq)]
+pub struct Balancing {
+    pub held: Vec<IpAddr>,
+    pub silent: Vec<String>,
+    pub sessions: Vec<BgpSession>,
 }
 
 /// Why a part does not work although it should.
@@ -60,8 +68,8 @@ impl Report {
         });
     }
 
-    pub fn held(&self, addresses: Vec<IpAddr>) {
-        self.0.send_if_modified(|state| std::mem::replace(&mut state.held, addresses) != state.held);
+    pub fn balancing(&self, new: Balancing) {
+        self.0.send_if_modified(|state| std::mem::replace(&mut state.balancing, new) != state.balancing);
     }
 
     /// Whether every part works or is off, or else what is missing.
@@ -77,7 +85,8 @@ impl Report {
     fn status(&self, mut status: MarlineNodeStatus) -> MarlineNodeStatus {
         let state = self.0.borrow();
         status.version = Some(env!("CARGO_PKG_VERSION").into());
-        status.held_addresses = state.held.iter().map(IpAddr::to_string).collect();
+        status.held_addresses = state.balancing.held.iter().map(IpAddr::to_string).collect();
+        (status.silent_nodes, status.bgp) = (state.balancing.silent.clone(), state.balancing.sessions.clone());
         for (part, (verdict, _)) in &state.parts {
             verdict.record(&mut status.conditions, part.condition(), None, jiff::Timestamp::now());
         }

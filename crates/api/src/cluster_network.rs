@@ -27,6 +27,28 @@ pub struct ClusterNetworkSpec {
     /// Settings of the Service proxy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub services: Option<ServiceSettings>,
+    /// Settings of the load balancer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load_balancer: Option<LoadBalancerSettings>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct LoadBalancerSettings {
+    /// Announce from nodes with the label `node.kubernetes.io/exclude-from-external-load-balancers` too. The default
+    /// is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub include_excluded_nodes: Option<bool>,
+    /// Values of `loadBalancerClass` to serve besides `marline.dev/load-balancer`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub classes: Vec<String>,
+    /// Leave Services without a `loadBalancerClass` to another load balancer. The default is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub require_class: Option<bool>,
+    /// The namespace in which MetalLB's resources count. The default is `metallb-system` if it has any, and else the
+    /// namespace of the oldest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metallb_namespace: Option<String>,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]

@@ -10,6 +10,10 @@ pub const CONTROLLER_LEASE: &str = "marline-controller";
 pub const HEARTBEAT_SECRET: &str = "marline-heartbeat";
 /// The entry of [`HEARTBEAT_SECRET`] that agents sign with.
 pub const HEARTBEAT_SIGNING_KEY: &str = "key";
+/// The Secret in which the controller hands agents what they need for BGP, so that they read no other.
+pub const BGP_SECRET: &str = "marline-bgp";
+/// The entry of [`BGP_SECRET`] whose presence says that no MetalLB runs, so that its peers are free.
+pub const BGP_METALLB_KEY: &str = "metallb-peers";
 
 /// The `loadBalancerClass` that Marline serves, besides Services with none.
 pub const LOAD_BALANCER_CLASS: &str = "marline.dev/load-balancer";
@@ -17,10 +21,14 @@ pub const LOAD_BALANCER_CLASS: &str = "marline.dev/load-balancer";
 pub const POOL_ANNOTATION: &str = "marline.dev/pool";
 /// Service annotation: take exactly these addresses, separated by commas.
 pub const ADDRESSES_ANNOTATION: &str = "marline.dev/addresses";
+/// Service annotation: share addresses with Services that have the same value.
+pub const SHARING_ANNOTATION: &str = "marline.dev/sharing-key";
 /// Service annotation that the controller writes: the pool that the addresses came from.
 pub const ASSIGNED_POOL_ANNOTATION: &str = "marline.dev/assigned-pool";
 /// Service condition that says whether the Service has its addresses, or why not.
 pub const ASSIGNED_CONDITION: &str = "marline.dev/AddressAssigned";
+/// Service condition that says from where its addresses are announced, or why not.
+pub const ANNOUNCED_CONDITION: &str = "marline.dev/Announced";
 
 /// UDP port of the tunnel between nodes.
 pub const VXLAN_PORT: u16 = 4789;

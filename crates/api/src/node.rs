@@ -31,7 +31,29 @@ pub struct MarlineNodeStatus {
     /// The LoadBalancer addresses that this node answers ARP and NDP for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held_addresses: Vec<String>,
+    /// Up to 16 of the nodes whose heartbeats this one misses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silent_nodes: Vec<String>,
+    /// This node's BGP sessions.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bgp: Vec<BgpSession>,
     /// `PodNetwork`, `Services` and `LoadBalancer` say whether each part runs here, or why not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+pub struct BgpSession {
+    /// The router's name.
+    pub router: String,
+    /// Whether routes are being announced.
+    pub established: bool,
+    /// How it stands, or why it is not established.
+    pub message: String,
+    /// The address families that it carries: `IPv4`, `IPv6`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub families: Vec<String>,
+    /// The state of its BFD session, if it has one: `Up` or `Down`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bfd: Option<String>,
 }

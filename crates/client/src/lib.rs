@@ -3,19 +3,25 @@
 
 pub mod health;
 
+mod configuration;
 mod connect;
 mod explain;
+mod live;
 mod watch;
 
+pub use configuration::{configuration, pools};
 pub use connect::{Cluster, Source};
 pub use explain::explain;
-pub use watch::{Change, Mirror};
+pub use live::{Live, Mirror};
+pub use watch::Change;
 
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Config;
-use marline_api::{ClusterNetwork, ClusterNetworkSpec, LoadBalancerPool};
-use marline_model::balancer::Pool;
+use marline_api::{ClusterNetwork, ClusterNetworkSpec, names};
 use marline_model::node::Node;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -47,7 +53,9 @@ pub fn settings(cluster: &Cluster) -> Mirror<ClusterNetworkSpec> {
     })
 }
 
-/// Reads a pool, even one that this version does not understand.
-pub fn read_pool(object: &DeserializeGuard<LoadBalancerPool>) -> Pool {
-    object.0.as_ref().map_or_else(|invalid| Pool::unreadable(&invalid.error), Pool::from)
+/// Watches the entries of one Secret in Marline's namespace.
+pub fn secret(cluster: &Cluster, name: &str) -> Mirror<BTreeMap<String, Vec<u8>>> {
+    let entries = |secret: Secret| secret.data.into_iter().flatten().map(|(name, value)| (name, value.0)).collect();
+    let only = Config::default().fields(&format!("metadata.name={name}"));
+    cluster.mirror(Api::namespaced(cluster.client.clone(), names::NAMESPACE), only, entries)
 }

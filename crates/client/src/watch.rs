@@ -1,17 +1,15 @@
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Debug;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt};
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Resource};
 use marline_model::Name;
 use serde::de::DeserializeOwned;
-use tokio::sync::watch;
 
-use crate::Cluster;
+use crate::{Cluster, Mirror};
 
 /// How long one watch request lasts. A server that vanishes without a word is noticed soon after.
 pub(crate) const SECONDS: u32 = 40;
@@ -62,14 +60,26 @@ impl Tracker {
     }
 }
 
-/// Kinds that older API servers lack. Where one is missing, it has no objects, and is looked for now and then.
+/// Kinds that older API servers lack.
 const NEWER_KINDS: [&str; 1] = ["servicecidrs"];
 const LOOK_AGAIN: Duration = Duration::from_secs(60);
 
+/// What it means if the API server does not know a kind.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Absence {
+    Error,
+    /// It has no objects, and is looked for now and then.
+    Normal,
+}
+
 struct Watch<K, T> {
     cluster: Cluster,
+    plural: String,
+    absence: Absence,
+    /// How long to wait the next time that the kind is missing.
+    look_again: Duration,
     events: BoxStream<'static, watcher::Result<Event<K>>>,
-    convert: fn(K) -> T,
+    convert: Box<dyn Fn(K) -> T + Send>,
     tracker: Tracker,
     ready: VecDeque<Change<T>>,
     synced: bool,
@@ -77,7 +87,7 @@ struct Watch<K, T> {
     pause: Duration,
 }
 
-impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
+impl<K: Resource, T> Watch<K, T> {
     async fn next(&mut self) -> Option<Change<T>> {
         let (mut retry, mut failed) = (FIRST_RETRY, Instant::now());
         while self.ready.is_empty() {
@@ -89,23 +99,24 @@ impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
                     if matches!(event, Event::InitDone) {
                         self.cluster.reached();
                         if std::mem::replace(&mut self.synced, true) {
-                            tracing::info!("listed all {} again", K::plural(&()));
+                            tracing::info!("listed all {} again", self.plural);
                         }
                     }
-                    self.tracker.track(event, self.convert, &mut self.ready);
+                    self.tracker.track(event, &self.convert, &mut self.ready);
                     continue;
                 }
                 Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => Some(error),
                 // A watch that breaks or expires is routine. If the next attempt fails too, that is logged.
                 Err(_) => None,
             };
-            if NEWER_KINDS.contains(&&*K::plural(&())) && matches!(&error, Some(kube::Error::Api(it)) if it.code == 404)
-            {
-                self.tracker.track(Event::InitDone, self.convert, &mut self.ready);
-                self.pause = LOOK_AGAIN;
+            if self.absence == Absence::Normal && matches!(&error, Some(kube::Error::Api(it)) if it.code == 404) {
+                [Event::Init, Event::InitDone]
+                    .into_iter()
+                    .for_each(|it| self.tracker.track(it, &self.convert, &mut self.ready));
+                (self.pause, self.look_again) = (self.look_again, (2 * self.look_again).min(LOOK_AGAIN));
                 continue;
             }
-            error.iter().for_each(|error| self.cluster.complain(&format!("watch {}", K::plural(&())), error));
+            error.iter().for_each(|error| self.cluster.complain(&format!("watch {}", self.plural), error));
             retry = if failed.elapsed() > 4 * LAST_RETRY { FIRST_RETRY } else { (retry * 2).min(LAST_RETRY) };
             (self.pause, failed) = (retry, Instant::now());
         }
@@ -120,9 +131,33 @@ impl Cluster {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
         T: Send + 'static,
     {
-        let (events, (tracker, ready, pause)) =
-            (watcher::watcher(api, config.timeout(SECONDS)).boxed(), Default::default());
-        let watch = Watch { cluster: self.clone(), events, convert, tracker, ready, synced: false, pause };
+        let absence = if NEWER_KINDS.contains(&&*K::plural(&())) { Absence::Normal } else { Absence::Error };
+        self.changes(api, config, absence, convert)
+    }
+
+    pub(crate) fn changes<K, T>(
+        &self,
+        api: Api<K>,
+        config: Config,
+        absence: Absence,
+        convert: impl Fn(K) -> T + Send + 'static,
+    ) -> BoxStream<'static, Change<T>>
+    where
+        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+        T: Send + 'static,
+    {
+        let watch = Watch {
+            cluster: self.clone(),
+            plural: api.resource_url().rsplit('/').next().unwrap_or_default().into(),
+            absence,
+            look_again: 5 * FIRST_RETRY,
+            events: watcher::watcher(api, config.timeout(SECONDS)).boxed(),
+            convert: Box::new(convert),
+            tracker: Tracker::default(),
+            ready: VecDeque::new(),
+            synced: false,
+            pause: Duration::ZERO,
+        };
         futures::stream::unfold(watch, |mut watch| async move { Some((watch.next().await?, watch)) }).boxed()
     }
 
@@ -132,64 +167,7 @@ impl Cluster {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
         T: Clone + PartialEq + Send + Sync + 'static,
     {
-        let (sender, receiver) = watch::channel(None::<Arc<BTreeMap<Name, T>>>);
-        let mut changes = self.watch(api, config, convert);
-        tokio::spawn(async move {
-            let mut first = BTreeMap::new();
-            let copy = async {
-                while let Some(change) = changes.next().await {
-                    sender.send_if_modified(|objects| match (objects.as_mut(), change) {
-                        (None, Change::Synced) => objects.replace(Arc::new(std::mem::take(&mut first))).is_none(),
-                        (None, Change::Set(name, object)) => {
-                            set(&mut first, name, object);
-                            false
-                        }
-                        (Some(objects), Change::Set(name, object)) if objects.get(&name) != object.as_ref() => {
-                            set(Arc::make_mut(objects), name, object);
-                            true
-                        }
-                        (Some(_), _) => false,
-                    });
-                }
-            };
-            futures::future::select(copy.boxed(), sender.closed().boxed()).await;
-        });
-        Mirror(receiver)
-    }
-}
-
-fn set<T>(objects: &mut BTreeMap<Name, T>, name: Name, object: Option<T>) {
-    match object {
-        Some(object) => objects.insert(name, object),
-        None => objects.remove(&name),
-    };
-}
-
-/// A copy of some objects that keeps itself current. Each clone notices changes on its own.
-#[derive(Clone)]
-pub struct Mirror<T>(watch::Receiver<Option<Arc<BTreeMap<Name, T>>>>);
-
-impl<T> Mirror<T> {
-    /// `None` until the first list is complete.
-    pub fn get(&self) -> Option<Arc<BTreeMap<Name, T>>> {
-        self.0.borrow().clone()
-    }
-
-    /// Waits for a change since the last call. Dropping the future loses nothing.
-    pub async fn changed(&mut self) {
-        if self.0.changed().await.is_err() {
-            std::future::pending().await
-        }
-    }
-
-    /// Waits until the first list is complete.
-    pub async fn synced(&mut self) -> Arc<BTreeMap<Name, T>> {
-        loop {
-            if let Some(objects) = self.get() {
-                return objects;
-            }
-            self.changed().await;
-        }
+        Mirror::of(self.watch(api, config, convert))
     }
 }
 

@@ -4,27 +4,38 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use marline_api::condition::Verdict;
 use marline_client::Cluster;
+use tokio::sync::mpsc;
 
 /// The API's limit on an Event's text, in bytes.
 const MAX_NOTE: usize = 1024;
+/// How many may wait to be written.
+const BACKLOG: usize = 4096;
 
-pub struct Events {
-    cluster: Cluster,
-    recorder: Recorder,
-}
+/// Writes Events in the background, in order. One that cannot be written is lost, as a condition says the same.
+pub struct Events(mpsc::Sender<(ObjectReference, Event)>);
 
 impl Events {
     pub fn new(cluster: &Cluster, identity: &str) -> Self {
         let reporter = Reporter { controller: "marline.dev/controller".into(), instance: Some(identity.into()) };
-        Self { cluster: cluster.clone(), recorder: Recorder::new(cluster.client.clone(), reporter) }
+        let (cluster, (sender, mut receiver)) = (cluster.clone(), mpsc::channel(BACKLOG));
+        tokio::spawn(async move {
+            while let Some((object, event)) = receiver.recv().await {
+                // A recorder would count an Event as a repeat of any earlier one with its reason, and keep that text.
+                let recorder = Recorder::new(cluster.client.clone(), reporter.clone());
+                if let Err(error) = recorder.publish(&event, &object).await {
+                    cluster.complain("write Events", &error);
+                }
+            }
+        });
+        Self(sender)
     }
 
-    pub async fn verdict(&self, object: &ObjectReference, action: &str, verdict: &Verdict) {
-        self.publish(object, action, verdict.ok, verdict.reason, &verdict.message).await;
+    pub fn verdict(&self, object: &ObjectReference, action: &str, verdict: &Verdict) {
+        self.publish(object, action, verdict.ok, verdict.reason, &verdict.message);
     }
 
-    /// Logs the Event too. One that cannot be written is not tried again, as its condition says the same.
-    pub async fn publish(&self, object: &ObjectReference, action: &str, ok: bool, reason: &str, message: &str) {
+    /// Logs the Event too.
+    pub fn publish(&self, object: &ObjectReference, action: &str, ok: bool, reason: &str, message: &str) {
         let name = [&object.namespace, &object.name].into_iter().flatten().cloned().collect::<Vec<_>>().join("/");
         tracing::info!("{} {name}: {message}", object.kind.as_deref().unwrap_or_default());
         let event = Event {
@@ -34,8 +45,6 @@ impl Events {
             action: action.into(),
             secondary: None,
         };
-        if let Err(error) = self.recorder.publish(&event, object).await {
-            self.cluster.complain("write Events", &error);
-        }
+        _ = self.0.try_send((object.clone(), event));
     }
 }

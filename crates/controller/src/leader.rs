@@ -18,7 +18,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 const DURATION: Duration = Duration::from_secs(15);
 /// How long a leader works without one. The difference lets its last writes land before another starts.
 const VALID_FOR: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(1);
+/// After how long without a renewal the others do the work that cannot wait.
+const OVERDUE: Duration = Duration::from_secs(2);
 
 pub struct Candidate {
     cluster: Cluster,
@@ -28,6 +30,8 @@ pub struct Candidate {
     observed: RefCell<(Option<String>, Instant)>,
     valid_until: Cell<Instant>,
     in_contact: Arc<AtomicBool>,
+    /// When the last request that reached the API server was sent.
+    touched: Cell<Option<Instant>>,
 }
 
 impl Candidate {
@@ -40,6 +44,7 @@ impl Candidate {
             observed: RefCell::new((None, Instant::now())),
             valid_until: Cell::new(Instant::now()),
             in_contact: Arc::default(),
+            touched: Cell::new(None),
         }
     }
 
@@ -59,12 +64,34 @@ impl Candidate {
         Instant::now() < self.valid_until.get()
     }
 
-    /// Runs a new `work` for each term, and drops it at the term's end. Never returns.
-    pub async fn lead<F: Future<Output = ()>>(&self, work: impl Fn() -> F) {
+    /// Whether the API server has answered lately, so that the watches are likely to be current.
+    pub fn is_in_touch(&self) -> bool {
+        self.touched.get().is_some_and(|touched| touched.elapsed() < OVERDUE + RETRY)
+    }
+
+    /// Tries to become the leader for as long as the present one is `overdue`, or is not.
+    async fn campaign(&self, overdue: bool) {
+        while !self.leads() && (self.is_in_touch() && self.observed.borrow().1.elapsed() >= OVERDUE) == overdue {
+            if timeout(VALID_FOR, self.claim()).await.is_err() || !self.leads() {
+                sleep(RETRY / 2).await;
+            }
+        }
+    }
+
+    /// Runs a new `work` for each term, and drops it at the term's end. Between terms, it runs a new `stand_in` whenever
+    /// the leader is overdue. Never returns.
+    pub async fn lead<F: Future<Output = ()>, G: Future<Output = ()>>(
+        &self,
+        work: impl Fn() -> F,
+        stand_in: impl Fn() -> G,
+    ) {
         loop {
             while !self.leads() {
-                if timeout(VALID_FOR, self.claim()).await.is_err() || !self.leads() {
-                    sleep(RETRY).await;
+                self.campaign(false).await;
+                tokio::select! {
+                    biased;
+                    () = self.campaign(true) => {}
+                    () = stand_in() => {}
                 }
             }
             tracing::info!("Marline {} leads the controllers as {}", env!("CARGO_PKG_VERSION"), self.identity);
@@ -91,6 +118,7 @@ impl Candidate {
         match result {
             Ok(won) => {
                 self.cluster.reached();
+                self.touched.set(Some(started));
                 self.valid_until.set(if won { started + VALID_FOR } else { started });
             }
             // Another controller wrote first.
@@ -137,7 +165,7 @@ impl Candidate {
         };
         if self.leads() {
             // If this fails, the Lease expires.
-            _ = timeout(RETRY, release).await;
+            _ = timeout(OVERDUE, release).await;
         }
     }
 }

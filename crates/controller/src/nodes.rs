@@ -12,7 +12,7 @@ use marline_client::{Change, Cluster};
 use crate::events::Events;
 
 /// The reasons for which a part is off because somebody chose so, or is about to start.
-const INTENDED: [&str; 3] = ["Disabled", "Excluded", "NoHeartbeatKey"];
+const INTENDED: [&str; 4] = ["Disabled", "Excluded", "NetworkUnavailable", "NoHeartbeatKey"];
 
 pub async fn run(cluster: &Cluster, events: &Events) {
     let mut changes = cluster.watch(Api::<MarlineNode>::all(cluster.client.clone()), Config::default(), |node| node);
@@ -31,7 +31,7 @@ pub async fn run(cluster: &Cluster, events: &Events) {
         let mut troubles = node.status.unwrap_or_default().conditions;
         troubles.retain(|condition| condition.status == "False" && !INTENDED.contains(&condition.reason.as_str()));
         for trouble in troubles.iter().filter(|trouble| !before.contains(*trouble)) {
-            events.publish(&object, &trouble.type_, false, &trouble.reason, &trouble.message).await;
+            events.publish(&object, &trouble.type_, false, &trouble.reason, &trouble.message);
         }
         reported.insert(name, troubles);
     }

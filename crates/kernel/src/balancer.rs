@@ -1,14 +1,13 @@
 //! The load balancer's rules. An announced address is on no interface, so the node would route whatever no Service
 //! takes back onto the link that it came from.
 
-use std::net::IpAddr;
-
+use ipnet::IpNet;
 use marline_model::net::{Family, Protocol};
 
-use crate::nft::{Chain, Field, Key, Layout, Nft, Owner, Point, Rule, Set, Table, Type, Verdict};
+use crate::nft::{Chain, Field, Layout, Nft, Owner, Point, Rule, Set, Table, Type, Verdict};
 use crate::{Result, sysctl};
 
-static ANNOUNCED: Set = Set::exact("announced", &[Type::Address]);
+static ANNOUNCED: Set = Set::ranges("announced", &[Type::Address]);
 
 /// The tables `marline-balancer`.
 pub struct Guard(Nft);
@@ -22,8 +21,8 @@ impl Owner for Guard {
 }
 
 impl Guard {
-    /// Refuses untranslated packets for exactly these addresses.
-    pub fn sync(&mut self, announced: &[IpAddr]) -> Result<usize> {
+    /// Refuses untranslated packets for exactly these ranges, which must be disjoint.
+    pub fn sync(&mut self, announced: &[IpNet]) -> Result<usize> {
         let sync = |family: Family| {
             let rule = || Rule::new(family);
             // After any proxy's translation, but before routing, which would send a redirect. An address that
@@ -34,8 +33,7 @@ impl Guard {
             let answers = [rule().reset(), rule().protocol(Protocol::Udp).unreachable(), rule().then(Verdict::Drop)];
             let chains =
                 vec![Chain::new("prerouting", [stray]).filter(Point::Prerouting, -50), Chain::new("stray", answers)];
-            let elements =
-                announced.iter().filter(|it| family.has(**it)).map(|it| ANNOUNCED.element(Key::default().address(*it)));
+            let elements = ANNOUNCED.ranges_of(family, announced);
             self.0.sync(Table { family, name: Self::TABLE }, &Layout { sets: vec![&ANNOUNCED], chains }, elements)
         };
         sysctl::families().into_iter().map(sync).sum()

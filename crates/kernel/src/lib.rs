@@ -8,6 +8,7 @@ pub mod conntrack;
 pub mod netns;
 pub mod nft;
 pub mod packet;
+pub mod peering;
 pub mod pods;
 pub mod process;
 pub mod route;

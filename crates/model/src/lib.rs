@@ -4,12 +4,17 @@
 //! the edge, and the rest works on those.
 
 pub mod balancer;
+pub mod bgp;
 pub mod election;
+pub mod labels;
 pub mod net;
 pub mod node;
 pub mod parts;
 pub mod pods;
 pub mod services;
+
+#[cfg(test)]
+mod testing;
 
 /// An object's name, as `namespace/name` if it has a namespace.
 pub type Name = std::sync::Arc<str>;

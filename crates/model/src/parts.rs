@@ -47,8 +47,8 @@ impl Part {
     /// sentence about another program that does the same job there.
     pub fn off(self, settings: &ClusterNetworkSpec, node: Option<&Node>, rival: Option<&str>) -> Option<Verdict> {
         let (field, cluster) = self.setting(settings);
-        let label = node.and_then(|node| node.switches.iter().find(|(part, _)| *part == self));
-        let (switch, source) = match label.map(|(_, value)| value.to_ascii_lowercase()).as_deref() {
+        let label = node.and_then(|node| node.labels.get(self.label()));
+        let (switch, source) = match label.map(str::to_ascii_lowercase).as_deref() {
             Some("enabled") => return None,
             Some("disabled") => (Switch::Disabled, format!("the node label {}", self.label())),
             _ => (cluster, format!("{field} of ClusterNetwork default")),
@@ -83,8 +83,8 @@ mod tests {
         ] {
             let parts = Some(Parts { services: setting, ..Parts::default() });
             let settings = ClusterNetworkSpec { parts, ..ClusterNetworkSpec::default() };
-            let switches = label.map(|value| (Part::Services, value.to_owned())).into_iter().collect();
-            let node = Node { switches, ..Node::default() };
+            let labels = label.map(|value| format!("marline.dev/services={value}")).unwrap_or_default();
+            let node = Node { labels: labels.as_str().into(), ..Node::default() };
             let off = Part::Services.off(&settings, Some(&node), rival);
             assert_eq!(off.map(|verdict| verdict.reason), reason, "{setting:?} {label:?} {rival:?}");
             assert_eq!(Part::PodNetwork.off(&settings, Some(&node), None), None);

@@ -13,6 +13,8 @@ const ARP_HEADER: [u8; 6] = [0, 1, 8, 0, 6, 4];
 const ARP_REQUEST: u16 = 1;
 const ARP_REPLY: u16 = 2;
 const ICMPV6: u8 = 58;
+const ROUTER_SOLICITATION: u8 = 133;
+const ROUTER_ADVERTISEMENT: u8 = 134;
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
 const SOLICITED: u8 = 0x40;
@@ -133,6 +135,21 @@ pub fn announce(address: IpAddr, own: Mac) -> Vec<Vec<u8>> {
         ],
         IpAddr::V6(address) => vec![unsolicited(own, own, address)],
     }
+}
+
+/// ICMPv6 messages, without their checksums, that make an unnumbered router and this node known to each other: a
+/// solicitation, and an advertisement that offers no route (RFC 4861, sections 4.1 and 4.2). Each comes with its
+/// multicast group.
+pub fn router_greetings(own: Mac) -> [(Ipv6Addr, Vec<u8>); 2] {
+    let message = |kind: u8, zeros: usize| [&[kind][..], &vec![0; zeros], &[SOURCE_OPTION, 1], &own.0].concat();
+    [
+        (Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2), message(ROUTER_SOLICITATION, 7)),
+        (ALL_NODES, message(ROUTER_ADVERTISEMENT, 15)),
+    ]
+}
+
+pub fn is_router_advertisement(icmp: &[u8]) -> bool {
+    icmp.len() >= 16 && icmp.starts_with(&[ROUTER_ADVERTISEMENT, 0])
 }
 
 /// The multicast group to which questions for `address` are sent (RFC 4291, section 2.7.1).

@@ -35,6 +35,9 @@ struct Cluster {
     recording: Option<Vec<(usize, Vec<u8>)>>,
 }
 
+/// A machine on side 0.
+const ROUTER: Mac = Mac([2; 6]);
+
 fn name(node: usize) -> String {
     format!("node{node:04}")
 }
@@ -59,6 +62,7 @@ impl Cluster {
             addresses: (0..addresses)
                 .map(|it| (Ipv4Addr::from_bits(0x0a01_0000 + it).into(), Candidates::default()))
                 .collect(),
+            ..Plan::default()
         });
         let mut cluster = Self {
             nodes: Vec::new(),
@@ -124,10 +128,17 @@ impl Cluster {
                         }
                         self.recording.iter_mut().for_each(|recording| recording.push((to, datagram.clone())));
                     }
-                    Action::Probe { to, question, .. } if self.passes(from, node_at(question.target)) => {
-                        self.nodes[from].kernel_answered(self.now, question.target, to);
+                    Action::Probe { to, question, .. } => {
+                        let heard = if to == ROUTER {
+                            self.sides[from] == 0
+                        } else {
+                            self.passes(from, node_at(question.target))
+                        };
+                        if heard {
+                            self.nodes[from].overhear(self.now, "eth0", question.target, to);
+                        }
                     }
-                    Action::Announce(_) if self.sides[from] == 0 => _ = self.announcers.insert(from),
+                    Action::Announce { .. } if self.sides[from] == 0 => _ = self.announcers.insert(from),
                     _ => {}
                 }
             }
@@ -183,6 +194,20 @@ fn a_silent_holder_is_replaced_and_takes_nothing_back() {
         cluster.sides[before[0]] = 0;
         cluster.run(600);
         cluster.stays(20_000 / count as u64, &after);
+    }
+}
+
+#[test]
+fn of_two_halves_the_one_that_hears_the_router_keeps_every_address() {
+    for (count, cut) in [(2, 0..1), (2, 1..2), (4, 0..2), (4, 2..4)] {
+        let (mut cluster, _) = settled(count, 20);
+        cluster.nodes.iter_mut().for_each(|node| node.overhear(cluster.now, "eth0", [10, 9, 9, 9].into(), ROUTER));
+        cluster.run(100);
+        cluster.sides[cut.clone()].fill(1);
+        cluster.run(3000);
+        cluster.sides.fill(0);
+        cluster.run(600);
+        cluster.stays(20_000, &cluster.ranked(|node| !cut.contains(&node)));
     }
 }
 
@@ -320,4 +345,35 @@ fn the_traffic_of_a_node_does_not_grow_with_the_cluster() {
         let busiest = cluster.sent.iter().max().unwrap() / 2;
         assert!(busiest <= 110, "{busiest} packets a second with {count} nodes");
     }
+}
+
+#[test]
+#[ignore = "takes minutes unless optimised; scripts/simulate runs it"]
+fn a_thousand_nodes_converge_under_loss_and_partitions_with_bounded_traffic() {
+    let mut cluster = Cluster { loss: 0.05, ..Cluster::new(1000, 200) };
+    let phase = |cluster: &mut Cluster, what: &str, seconds: u64| {
+        let mut busiest = 0;
+        for _ in 0..seconds {
+            cluster.sent.fill(0);
+            cluster.run(1000);
+            busiest = busiest.max(*cluster.sent.iter().max().unwrap());
+        }
+        println!("{what}: the busiest node sent {busiest} packets in a second");
+        (cluster.holders(), busiest)
+    };
+    let (first, starting) = phase(&mut cluster, "all start at once", 15);
+    let (steady, idle) = phase(&mut cluster, "nothing happens", 3);
+    assert_eq!(steady, first);
+
+    cluster.sides[first[0]] = 1;
+    let (without_one, failing) = phase(&mut cluster, "one holder fails", 1);
+    assert!(first.iter().zip(&without_one).all(|(old, new)| (old == new) == (*old != first[0])));
+
+    (0..1000).filter(|node| node % 10 < 3).for_each(|node| cluster.sides[node] = 1);
+    let (apart, splitting) = phase(&mut cluster, "300 nodes are cut off", 20);
+    assert!(without_one.iter().zip(&apart).all(|(old, new)| (old == new) == (cluster.sides[*old] == 0)));
+    cluster.sides.fill(0);
+    let (together, healing) = phase(&mut cluster, "they return", 15);
+    assert_eq!(together, apart);
+    assert!(idle <= 150 && [starting, failing, splitting, healing].iter().all(|busiest| *busiest <= 6000));
 }

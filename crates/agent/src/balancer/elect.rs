@@ -108,11 +108,9 @@ impl Sockets {
                 Action::Probe { link, to, question } => {
                     self.send_frame(question.target, inputs.index(&link), question.ask(to))
                 }
-                Action::Announce(address) => {
-                    for link in node.record().links_for(address) {
-                        let frames = neighbour::announce(address, link.mac).into_iter();
-                        frames.for_each(|frame| self.send_frame(address, inputs.index(&link.name), Some(frame)));
-                    }
+                Action::Announce { link, address, mac } => {
+                    let frames = neighbour::announce(address, mac).into_iter();
+                    frames.for_each(|frame| self.send_frame(address, inputs.index(&link), Some(frame)));
                 }
             }
         }
@@ -124,6 +122,7 @@ impl Sockets {
         };
         match Frame::parse(frame) {
             Some(Frame::Question(question)) => {
+                node.overhear(now, &interface.name, question.asker, question.asker_mac);
                 let macs = interface.mac.zip(node.answer(now, question.target, &interface.name));
                 self.send_frame(
                     question.target,
@@ -131,7 +130,7 @@ impl Sockets {
                     macs.and_then(|(own, holder)| question.answer(own, holder)),
                 );
             }
-            Some(Frame::Answer { address, mac }) => node.kernel_answered(now, address, mac),
+            Some(Frame::Answer { address, mac }) => node.overhear(now, &interface.name, address, mac),
             None => {}
         }
     }

@@ -1,4 +1,4 @@
-//! The load balancer on this node. `elect` runs the election and answers ARP and NDP; this side does for it
+//! The load balancer on this node. The election and the BGP speaker have threads of their own; this side does for them
 //! everything that could block.
 
 mod elect;
@@ -8,19 +8,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
-use kube::runtime::watcher::Config;
+use ipnet::IpNet;
 use marline_api::condition::Verdict;
-use marline_api::names::{HEARTBEAT_PORT, HEARTBEAT_SECRET, HEARTBEAT_SIGNING_KEY, NAMESPACE};
-use marline_client::Mirror;
+use marline_api::names::{BGP_SECRET, HEARTBEAT_PORT, HEARTBEAT_SECRET, HEARTBEAT_SIGNING_KEY, NAMESPACE};
+use marline_client::{Live, Mirror};
 use marline_kernel::balancer::Guard;
 use marline_kernel::nft::Lazy;
 use marline_kernel::packet::Groups;
-use marline_model::balancer::{self, Pool, Pools};
-use marline_model::election::{Claims, Link, Plan, Record, Records};
+use marline_model::balancer::{self, Cluster, Configuration};
+use marline_model::bgp::{Handover, Sessions};
+use marline_model::election::{Claims, Link, Plan, Records};
 use marline_model::listed;
-use marline_model::node::EXCLUDE_LABEL;
 use marline_model::parts::Part;
 use marline_wire::heartbeat::Keys;
 use marline_wire::neighbour::solicited_node_group;
@@ -30,17 +28,20 @@ use tokio::sync::watch;
 use self::elect::{Inputs, Outputs};
 use crate::context::{Context, View, every};
 use crate::files::StateFile;
-use crate::report::Failure;
+use crate::report::{Balancing, Failure};
 use crate::services::Summary;
+use crate::{bgp, on_thread};
 
 /// How often a failed step is tried again.
 const RECHECK: Duration = Duration::from_secs(2);
 const MIN_KEY_BYTES: usize = 16;
+/// How many silent peers the status names.
+const SILENT_NAMED: usize = 16;
 
 /// The entries of the heartbeat Secret.
 type Secrets = BTreeMap<String, Vec<u8>>;
 
-/// All that the election needs, so that it can start while the API server is away, or is behind one of its
+/// All that the election and the BGP speaker need, so that they can start while the API server is away, or is behind one of their
 /// addresses.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Saved {
@@ -50,21 +51,29 @@ struct Saved {
     peers: Arc<Records>,
     /// The boot in which the kernel got the Services' rules, if it has.
     serving_boot: Option<String>,
+    /// These count only in that boot.
+    sessions: Arc<Sessions>,
+    /// The addresses that the sessions draw here.
+    routed: Vec<IpNet>,
 }
 
 struct Balancer {
     context: Context,
-    pools: Mirror<Pool>,
+    configuration: Live<Configuration>,
     secret: Mirror<Secrets>,
+    handover: Mirror<Handover>,
     summary: watch::Receiver<Summary>,
     inputs: watch::Sender<Option<Inputs>>,
     outputs: watch::Receiver<Outputs>,
+    bgp_inputs: watch::Sender<bgp::Inputs>,
+    bgp_outputs: watch::Receiver<bgp::Outputs>,
+    reported: Balancing,
     boot: String,
     state: Saved,
     file: StateFile,
     on_disk: Saved,
     guard: Lazy<Guard>,
-    guarded: Option<Vec<IpAddr>>,
+    guarded: Option<Vec<IpNet>>,
     groups: Groups,
 }
 
@@ -75,25 +84,34 @@ pub async fn run(
     stopping: watch::Receiver<bool>,
 ) -> anyhow::Result<()> {
     let file = StateFile::new(&context.options.state_dir, "election.json");
-    let state: Saved = file.load()?.unwrap_or_default();
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let mut state: Saved = file.load()?.unwrap_or_default();
+    if state.serving_boot.as_ref() != Some(&boot) {
+        (state.sessions, state.routed) = Default::default();
+    }
     let (inputs, for_election) = watch::channel(None);
     let (from_election, outputs) =
         watch::channel(Outputs { claims: state.claims.clone(), peers: state.peers.clone(), ..Outputs::default() });
-    let name = context.options.node_name.as_str().into();
-    let mut election =
-        std::pin::pin!(crate::on_thread("election", move || elect::run(name, for_election, from_election, stopping)));
+    let ((bgp_inputs, for_bgp), (from_bgp, bgp_outputs)) =
+        (watch::channel(Default::default()), watch::channel(Default::default()));
+    let (name, also_stopping) = (context.options.node_name.as_str().into(), stopping.clone());
+    let mut threads = std::pin::pin!(futures::future::try_join(
+        on_thread("election", move || elect::run(name, for_election, from_election, stopping)),
+        on_thread("bgp", move || bgp::run(for_bgp, from_bgp, also_stopping)),
+    ));
 
-    let (cluster, client) = (&context.cluster, &context.cluster.client);
-    let only_key = Config::default().fields(&format!("metadata.name={HEARTBEAT_SECRET}"));
-    let entries = |secret: Secret| secret.data.into_iter().flatten().map(|(name, value)| (name, value.0)).collect();
     let mut balancer = Balancer {
-        pools: cluster.mirror(Api::all(client.clone()), Config::default(), |pool| marline_client::read_pool(&pool)),
-        secret: cluster.mirror(Api::namespaced(client.clone(), NAMESPACE), only_key, entries),
+        configuration: marline_client::configuration(&context.cluster, context.settings.clone(), context.pools.clone()),
+        secret: marline_client::secret(&context.cluster, HEARTBEAT_SECRET),
+        handover: marline_client::secret(&context.cluster, BGP_SECRET),
         context,
         summary,
         inputs,
         outputs,
-        boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+        bgp_inputs,
+        bgp_outputs,
+        reported: Balancing::default(),
+        boot,
         on_disk: state.clone(),
         state,
         file,
@@ -105,15 +123,17 @@ pub async fn run(
     balancer.direct();
     loop {
         tokio::select! {
-            result = &mut election => {
+            result = &mut threads => {
                 balancer.follow();
-                return result;
+                return result.map(drop);
             }
             () = balancer.context.changed() => balancer.direct(),
-            () = balancer.pools.changed() => balancer.direct(),
+            () = balancer.configuration.changed() => balancer.direct(),
+            () = balancer.handover.changed() => balancer.direct(),
             () = balancer.secret.changed() => balancer.direct(),
             Ok(()) = balancer.summary.changed() => balancer.direct(),
             Ok(()) = balancer.outputs.changed() => {}
+            Ok(()) = balancer.bgp_outputs.changed() => {}
             () = balancer.guard.disturbed() => balancer.guarded = None,
             _ = recheck.tick() => {}
         }
@@ -130,39 +150,54 @@ fn keys(secrets: &Secrets) -> Option<Keys> {
 }
 
 impl Balancer {
-    /// Tells the election what the cluster wants. What the watches cannot say yet stays as it was saved.
+    /// Tells the threads what the cluster wants. What the watches cannot say yet stays as it was saved.
     fn direct(&mut self) {
-        let summary = self.summary.borrow();
-        if let (Some(view), Some(pools), true) = (self.context.view(), self.pools.get(), summary.synced) {
-            let pools = Pools::new(pools.iter().map(|(name, pool)| (name.clone(), pool.clone())));
-            self.state.plan = Some(Arc::new(balancer::plan(&view.settings, &view.nodes, &pools, &summary.balanced)));
+        let (summary, name, interfaces) =
+            (self.summary.borrow(), &self.context.options.node_name, self.context.interfaces());
+        if let (Some(view), Some(configuration), Some(handover), true) =
+            (self.context.view(), self.configuration.get(), self.handover.get(), summary.synced)
+        {
+            let cluster = Cluster { settings: &view.settings, nodes: &view.nodes, configuration: &configuration };
+            let handover = handover.values().next().cloned().unwrap_or_default();
+            self.state.plan = Some(Arc::new(balancer::plan(cluster, &summary.balanced)));
+            self.state.sessions =
+                marline_model::bgp::sessions(cluster, &summary.balanced, name, &handover, summary.serving).into();
+            self.state.routed = marline_model::bgp::guarded(cluster, &self.state.sessions);
             self.state.serving_boot = summary.serving.then(|| self.boot.clone());
         }
+        let new = bgp::Inputs { sessions: self.state.sessions.clone(), interfaces: interfaces.clone() };
+        self.bgp_inputs.send_if_modified(|old| std::mem::replace(old, new) != *old);
         if let Some(secrets) = self.secret.get().and_then(|all| all.values().find(|it| keys(it).is_some()).cloned()) {
             self.state.secrets = secrets;
         }
         if let (Some(keys), Some(plan)) = (keys(&self.state.secrets), self.state.plan.clone()) {
-            let interfaces = self.context.interfaces();
-            let own = plan.nodes.get(self.context.options.node_name.as_str());
-            let links = own.map(|addresses| Link::all(&interfaces, addresses)).unwrap_or_default();
+            let links = Link::all(&interfaces, &plan, name);
             let serving = self.state.serving_boot.as_ref() == Some(&self.boot);
             self.inputs.send_replace(Some(Inputs { keys, plan, interfaces, links, serving }));
         }
     }
 
-    /// Acts on what the election has decided.
+    /// Acts on what the threads have found.
     fn follow(&mut self) {
         let outputs = self.outputs.borrow().clone();
-        for address in outputs.claims.keys().filter(|it| !self.state.claims.contains_key(it)) {
-            tracing::info!("LoadBalancer: this node now holds {address}");
-        }
-        for address in self.state.claims.keys().filter(|it| !outputs.claims.contains_key(it)) {
-            tracing::info!("LoadBalancer: this node no longer holds {address}");
-        }
         (self.state.claims, self.state.peers) = (outputs.claims.clone(), outputs.peers.clone());
-        let held: Vec<_> = outputs.claims.keys().copied().collect();
-        self.context.report.held(held.clone());
-        let outcome = match self.apply(held) {
+        let plan = self.state.plan.clone().unwrap_or_default();
+        let new = Balancing {
+            held: outputs.claims.keys().flat_map(|unit| plan.in_use(*unit)).collect(),
+            silent: outputs.silent.iter().take(SILENT_NAMED).map(|name| name.to_string()).collect(),
+            sessions: self.bgp_outputs.borrow().values().cloned().collect(),
+        };
+        let old = std::mem::replace(&mut self.reported, new.clone());
+        for (what, these, those) in [("now holds", &new.held, &old.held), ("no longer holds", &old.held, &new.held)] {
+            let others = these.iter().filter(|address| those.binary_search(address).is_err());
+            others.for_each(|address| tracing::info!("LoadBalancer: this node {what} {address}"));
+        }
+        for session in new.sessions.iter().filter(|session| !old.sessions.contains(session)) {
+            let bfd = session.bfd.as_ref().map(|state| format!("; BFD is {state}")).unwrap_or_default();
+            tracing::info!("BGP with {}: {}{bfd}", session.router, session.message);
+        }
+        self.context.report.balancing(new);
+        let outcome = match self.apply() {
             Err(failure) => Some(Err(failure)),
             Ok(()) => self
                 .context
@@ -173,26 +208,38 @@ impl Balancer {
         outcome.into_iter().for_each(|outcome| self.context.report.part(Part::LoadBalancer, outcome));
     }
 
-    fn apply(&mut self, held: Vec<IpAddr>) -> Result<(), Failure> {
-        let Some(inputs) = self.inputs.borrow().clone() else { return Ok(()) };
-        if self.guarded.take().is_none_or(|guarded| guarded != held) {
-            if held.is_empty() {
+    fn apply(&mut self) -> Result<(), Failure> {
+        if self.state.plan.is_none() {
+            return Ok(());
+        }
+        let held = self.reported.held.iter().map(|address| IpNet::from(*address));
+        let drawn = IpNet::aggregate(&held.chain(self.state.routed.iter().copied()).collect());
+        if self.guarded.take().is_none_or(|guarded| guarded != drawn) {
+            if drawn.is_empty() {
                 self.guard.remove()?
             } else {
-                self.guard.get()?.sync(&held)?
+                self.guard.get()?.sync(&drawn)?
             };
         }
-        self.guarded = Some(held);
+        self.guarded = Some(drawn);
 
         // Every node listens for every address, since it may have to take it or answer for its holder at once.
-        let (record, mut groups) = (Record { links: inputs.links.clone(), ..Record::default() }, BTreeSet::new());
-        for &address in inputs.plan.addresses.keys() {
-            let IpAddr::V6(v6) = address else { continue };
-            groups.extend(
-                record
-                    .links_for(address)
-                    .filter_map(|link| Some((inputs.index(&link.name)?, solicited_node_group(v6)))),
-            );
+        let mut groups = BTreeSet::new();
+        if let Some(inputs @ Inputs { plan, links, .. }) = &*self.inputs.borrow() {
+            for &unit in plan.addresses.keys().filter(|unit| unit.is_ipv6()) {
+                let own = plan.links(unit, &self.context.options.node_name, links).map(|(link, _)| link);
+                let links = own.chain(links.iter().filter(|link| link.is_on_subnet_of(unit)));
+                for index in links.filter_map(|link| inputs.index(&link.name)) {
+                    let group = |address| {
+                        if let IpAddr::V6(address) = address {
+                            Some((index, solicited_node_group(address)))
+                        } else {
+                            None
+                        }
+                    };
+                    groups.extend(plan.in_use(unit).filter_map(group));
+                }
+            }
         }
         self.groups.sync(&groups)?;
 
@@ -205,9 +252,7 @@ impl Balancer {
 
     /// `None` while the election is starting.
     fn verdict(&self, view: &View, outputs: &Outputs) -> Option<Result<Verdict, Failure>> {
-        let excluded =
-            || view.node.excluded.then(|| Verdict::bad("Excluded", format!("The Node has the label {EXCLUDE_LABEL}")));
-        if let Some(off) = view.off(Part::LoadBalancer, None).or_else(excluded) {
+        if let Some(off) = balancer::barred(&view.settings, &view.node) {
             return Some(Ok(off));
         }
         if keys(&self.state.secrets).is_none() {

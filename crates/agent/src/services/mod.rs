@@ -12,7 +12,7 @@ use marline_api::condition::Verdict;
 use marline_kernel::nft::Lazy;
 use marline_kernel::services::Services;
 use marline_kernel::{conntrack, process};
-use marline_model::balancer::Balanced;
+use marline_model::balancer::{Balanced, Hosting};
 use marline_model::parts::Part;
 use marline_model::services::{Changes, Scope, Surroundings};
 use marline_model::{Name, listed};
@@ -22,7 +22,7 @@ use self::flows::Flows;
 use self::health::Health;
 use self::watches::Watches;
 use crate::cni::install;
-use crate::context::{Context, View, every};
+use crate::context::{Context, every};
 use crate::report::Failure;
 
 /// How often a failed step is tried again, and a rival looked for.
@@ -51,6 +51,16 @@ enum Applied {
     Unknown,
     Nothing,
     Everything(Scope),
+}
+
+/// What holds for all Services.
+struct Circumstances {
+    scope: Scope,
+    /// Why they are another proxy's job, if they are.
+    off: Option<Verdict>,
+    leaving: bool,
+    /// What is wrong in the settings.
+    problems: Vec<String>,
 }
 
 struct Proxy {
@@ -90,14 +100,20 @@ pub async fn run(context: Context, summary: watch::Sender<Summary>) -> anyhow::R
     };
     let mut recheck = every(RECHECK);
     proxy.recheck();
+    let (mut pools, mut circumstances) = (proxy.context.pools.clone(), None);
     loop {
         tokio::select! {
-            () = proxy.watches.changed() => {}
+            ranges = proxy.watches.changed() => circumstances = circumstances.filter(|_| !ranges),
             () = proxy.kernel.disturbed() => (proxy.applied, proxy.failed) = (Applied::Unknown, None),
-            () = proxy.context.changed() => {}
-            _ = recheck.tick() => proxy.recheck(),
+            () = proxy.context.changed() => circumstances = None,
+            () = pools.changed() => circumstances = None,
+            _ = recheck.tick() => {
+                proxy.recheck();
+                circumstances = None;
+            }
         }
-        proxy.step();
+        circumstances = circumstances.or_else(|| proxy.look_around());
+        circumstances.iter().for_each(|circumstances| proxy.step(circumstances));
     }
 }
 
@@ -111,9 +127,10 @@ impl Proxy {
         self.health.retry();
     }
 
-    /// Changes nothing until every watch has synced.
-    fn step(&mut self) {
-        let (Some(view), Some(service_ranges)) = (self.context.view(), self.watches.service_ranges()) else { return };
+    /// `None` until every watch has synced. Nothing is changed until then.
+    fn look_around(&mut self) -> Option<Circumstances> {
+        let (view, service_ranges, pools) =
+            (self.context.view()?, self.watches.service_ranges()?, self.context.pools.get()?);
         let surroundings = Surroundings {
             name: &self.context.options.node_name,
             node: &view.node,
@@ -123,12 +140,25 @@ impl Proxy {
             own_pod_network: view.off(Part::PodNetwork, self.other_pod_network.then_some("")).is_none(),
             cores: self.cores,
         };
-        let (place, scope, problems) = surroundings.decide();
+        let (mut place, mut scope, problems) = surroundings.decide();
+        let off = view.off(Part::Services, self.rival.then_some("kube-proxy runs on this node"));
+        place.hosting = Hosting::here(&view.settings, pools.iter(), (&view.node, &view.nodes), surroundings.interfaces);
+        if off.is_some() {
+            place.only_hosting = true;
+            scope = Scope { pods: scope.pods, keep_source: scope.keep_source, ..Scope::default() };
+        }
         self.watches.index.set_place(place);
+        Some(Circumstances { scope, off, leaving: view.node.leaving, problems })
+    }
+
+    fn step(&mut self, circumstances: &Circumstances) {
         let changes = self.watches.index.take_changes();
-        let outcome = match view.off(Part::Services, self.rival.then_some("kube-proxy runs on this node")) {
-            Some(off) => self.stand_down().map(|()| off).map_err(Failure::from),
-            None => self.serve(&view, scope, &changes).map(|()| self.verdict(problems)),
+        let outcome = match circumstances.off.clone() {
+            Some(off) if self.watches.index.frontends().next().is_none() => {
+                self.stand_down().map(|()| off).map_err(Failure::from)
+            }
+            Some(off) => self.serve(circumstances, &changes).map(|()| off),
+            None => self.serve(circumstances, &changes).map(|()| self.verdict(&circumstances.problems)),
         };
         // The rules come first, so that an address is announced only where it is served.
         self.summary.send_if_modified(|summary| {
@@ -155,7 +185,8 @@ impl Proxy {
         Ok(())
     }
 
-    fn serve(&mut self, view: &View, scope: Scope, changes: &Changes) -> Result<(), Failure> {
+    fn serve(&mut self, circumstances: &Circumstances, changes: &Changes) -> Result<(), Failure> {
+        let scope = circumstances.scope.clone();
         let before = std::mem::replace(&mut self.applied, Applied::Unknown);
         let in_step = matches!(&before, Applied::Everything(applied) if *applied == scope);
         let index = &self.watches.index;
@@ -169,8 +200,13 @@ impl Proxy {
 
         let index = &self.watches.index;
         let all: Vec<_> = if in_step || result.is_err() { Vec::new() } else { index.services().cloned().collect() };
-        self.health.update(changes.services.iter().chain(&all).map(|name| (name.clone(), index.health_checks(name))));
-        self.health.record(result.is_ok(), view.node.leaving);
+        if circumstances.off.is_some() {
+            self.health = Health::default();
+        } else {
+            self.health
+                .update(changes.services.iter().chain(&all).map(|name| (name.clone(), index.health_checks(name))));
+            self.health.record(result.is_ok(), circumstances.leaving);
+        }
         self.context.metrics.rule_changes.inc_by(result? as u64);
         self.flows.clean(false);
         for trigger in self.watches.triggers.drain(..) {
@@ -202,9 +238,9 @@ impl Proxy {
         Ok(count)
     }
 
-    fn verdict(&self, settings_problems: Vec<String>) -> Verdict {
+    fn verdict(&self, settings_problems: &[String]) -> Verdict {
         let others = self.untuned.clone().into_iter().chain(self.flows.problem()).chain(self.health.problems());
-        match listed(settings_problems.into_iter().chain(others).take(5)) {
+        match listed(settings_problems.iter().cloned().chain(others).take(5)) {
             problems if problems.is_empty() => Verdict::good("Running", "Services are translated on this node"),
             problems => Verdict::good("Degraded", format!("Services are translated on this node, but {problems}")),
         }

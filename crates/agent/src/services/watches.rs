@@ -60,17 +60,20 @@ impl Watches {
         Some(self.ranges.get().filter(|_| self.synced == (true, true))?.values().flatten().copied().collect())
     }
 
-    /// Waits for a change, and takes in all that have arrived. Dropping the future loses nothing.
-    pub async fn changed(&mut self) {
+    /// Waits for a change, takes in all that have arrived, and returns whether [`Self::service_ranges`] may differ.
+    /// Dropping the future loses nothing.
+    pub async fn changed(&mut self) -> bool {
         let mut next = tokio::select! {
             Some(event) = self.events.next() => Some(event),
-            () = self.ranges.changed() => None,
+            () = self.ranges.changed() => return true,
         };
+        let synced = self.synced;
         for left in (0..BURST).rev() {
             let Some(event) = next.take() else { break };
             self.observe(event);
             next = (left > 0).then(|| self.events.next().now_or_never()?).flatten();
         }
+        self.synced != synced
     }
 
     fn observe(&mut self, event: Event) {

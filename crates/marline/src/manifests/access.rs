@@ -1,6 +1,7 @@
 //! What the agents and the controller may do.
 
-use marline_api::names::{CONTROLLER_LEASE, HEARTBEAT_SECRET, NAMESPACE};
+use marline_api::metallb::{self, Kind};
+use marline_api::names::{BGP_SECRET, CONTROLLER_LEASE, HEARTBEAT_SECRET, NAMESPACE};
 use serde_json::{Value, json};
 
 use super::{AGENT, CONTROLLER, object};
@@ -15,38 +16,54 @@ fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
     json!({"apiGroups": [group], "resources": resources, "verbs": verbs})
 }
 
-fn only(name: &str, mut rule: Value) -> Value {
-    rule["resourceNames"] = json!([name]);
+fn only(names: &[&str], mut rule: Value) -> Value {
+    rule["resourceNames"] = json!(names);
     rule
+}
+
+/// A role, and its binding to the service account `name` and to `group`.
+fn role(kind: &str, name: &str, group: &str, rules: &[Value]) -> [Value; 2] {
+    let subjects = json!([{"kind": "ServiceAccount", "name": name, "namespace": NAMESPACE}, {"apiGroup": RBAC, "kind": "Group", "name": group}]);
+    let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": subjects});
+    let object = |suffix, rest| object(&format!("{RBAC}/v1"), &format!("{kind}{suffix}"), name, kind == "Role", rest);
+    [object("", json!({"rules": rules})), object("Binding", binding)]
 }
 
 /// A service account, and its roles in the cluster and in Marline's namespace, which `group` has too.
 fn identity(name: &str, group: &str, cluster_rules: &[Value], namespace_rules: &[Value]) -> Vec<Value> {
-    let subjects = json!([{"kind": "ServiceAccount", "name": name, "namespace": NAMESPACE}, {"apiGroup": RBAC, "kind": "Group", "name": group}]);
-    let (version, mut objects) = (format!("{RBAC}/v1"), vec![object("v1", "ServiceAccount", name, true, json!({}))]);
-    for (kind, namespaced, rules) in [("ClusterRole", false, cluster_rules), ("Role", true, namespace_rules)] {
-        objects.push(object(&version, kind, name, namespaced, json!({"rules": rules})));
-        let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": subjects});
-        objects.push(object(&version, &format!("{kind}Binding"), name, namespaced, binding));
-    }
+    let account = object("v1", "ServiceAccount", name, true, json!({}));
+    [&[account][..], &role("ClusterRole", name, group, cluster_rules), &role("Role", name, group, namespace_rules)]
+        .concat()
+}
+
+/// Lets the controller read the passwords of MetalLB's peers.
+pub fn in_metallbs_namespace(namespace: &str) -> [Value; 2] {
+    let mut objects = role("Role", CONTROLLER, CONTROLLERS_GROUP, &[rule("", &["secrets"], &["get"])]);
+    objects.iter_mut().for_each(|object| object["metadata"]["namespace"] = namespace.into());
     objects
 }
 
 pub fn objects() -> Vec<Value> {
+    let plurals = Kind::ALL.map(|kind| kind.resource().plural);
+    let first_definition = format!("{}.{}", plurals[0], metallb::GROUP);
     let state = [
         rule("", &["nodes", "services"], &READ),
-        rule("marline.dev", &["clusternetworks", "loadbalancerpools", "marlinenodes"], &READ),
+        rule("discovery.k8s.io", &["endpointslices"], &READ),
+        rule("marline.dev", &["bgprouters", "clusternetworks", "loadbalancerpools", "marlinenodes"], &READ),
+        rule(metallb::GROUP, &plurals.each_ref().map(String::as_str), &READ),
+        only(&[&first_definition], rule("apiextensions.k8s.io", &["customresourcedefinitions"], &READ)),
     ];
-    let key = only(HEARTBEAT_SECRET, rule("", &["secrets"], &READ));
+    let key = only(&[BGP_SECRET, HEARTBEAT_SECRET], rule("", &["secrets"], &READ));
     let agent = [
         rule("networking.k8s.io", &["servicecidrs"], &READ),
-        rule("discovery.k8s.io", &["endpointslices"], &READ),
         rule("marline.dev", &["marlinenodes"], &["create", "patch"]),
         rule("marline.dev", &["marlinenodes/status"], &["patch"]),
     ];
     let controller = [
         rule("", &["services/status"], &["patch"]),
-        rule("marline.dev", &["loadbalancerpools/status"], &["patch"]),
+        rule("", &["namespaces"], &READ),
+        rule("marline.dev", &["bgprouters/status", "loadbalancerpools/status"], &["patch"]),
+        rule(metallb::GROUP, &["ipaddresspools/status"], &["patch"]),
         // To notice MetalLB's controller.
         rule("apps", &["deployments"], &READ),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
@@ -54,8 +71,9 @@ pub fn objects() -> Vec<Value> {
     // RBAC cannot limit `create` to a name.
     let controller_here = [
         key.clone(),
-        rule("", &["secrets"], &["create"]),
-        only(CONTROLLER_LEASE, rule("coordination.k8s.io", &["leases"], &["get", "update"])),
+        rule("", &["secrets"], &["create", "get"]),
+        only(&[BGP_SECRET], rule("", &["secrets"], &["patch"])),
+        only(&[CONTROLLER_LEASE], rule("coordination.k8s.io", &["leases"], &["get", "update"])),
         rule("coordination.k8s.io", &["leases"], &["create"]),
     ];
     let agent = identity(AGENT, AGENTS_GROUP, &[&state[..], &agent].concat(), &[key]);

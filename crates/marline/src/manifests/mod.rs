@@ -7,6 +7,7 @@ mod workloads;
 use std::io::Write;
 
 use clap::{Args, ValueEnum};
+use marline_api::metallb;
 use marline_api::names::NAMESPACE;
 use serde_json::{Value, json};
 
@@ -29,6 +30,16 @@ pub struct Manifests {
     /// Leave out the DaemonSet and the Deployment, for running Marline as host services
     #[arg(long)]
     no_workloads: bool,
+    /// How many controllers run, each on a node of its own. Floating IPs need a second one to fail over quickly
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    controllers: u8,
+    /// Add definitions of MetalLB's resources, for a cluster that has none. It implies --metallb-namespace
+    #[arg(long)]
+    metallb_crds: bool,
+    /// Add this namespace for MetalLB's resources, and let the controller read the passwords in it [default with
+    /// --metallb-crds: metallb-system]
+    #[arg(long, value_name = "NAME", value_parser = namespace)]
+    metallb_namespace: Option<String>,
     /// The format
     #[arg(long, short, value_enum, default_value = "yaml")]
     output: Format,
@@ -50,6 +61,12 @@ fn image(text: &str) -> Result<String, &'static str> {
     valid.then(|| text.to_owned()).ok_or("write an image reference such as registry.example/marline:1.0")
 }
 
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
+    let valid = plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text;
+    valid.then(|| text.to_owned()).ok_or("a namespace's name has up to 63 lower-case letters, digits and dashes")
+}
+
 impl Manifests {
     pub fn run(self) -> anyhow::Result<()> {
         let mut namespace = object("v1", "Namespace", NAMESPACE, false, json!({}));
@@ -60,13 +77,21 @@ impl Manifests {
             objects.push(serde_json::to_value(definition)?);
         }
         objects.extend(access::objects());
+        if self.metallb_crds {
+            objects.extend(metallb::Kind::ALL.map(metallb::Kind::definition));
+        }
+        let borrowed = self.metallb_namespace.as_deref().or(self.metallb_crds.then_some(metallb::NAMESPACE));
+        if let Some(name) = borrowed.filter(|name| *name != NAMESPACE) {
+            objects.push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
+            objects.extend(access::in_metallbs_namespace(name));
+        }
         if !self.no_workloads {
             let api_server = match self.api_server {
                 Some(given) => given,
                 None => block_on(ApiServer::discover(self.connection.into()))?,
             };
             objects.push(workloads::agent(&self.image, &api_server, &self.folders)?);
-            objects.push(workloads::controller(&self.image, &api_server));
+            objects.push(workloads::controller(&self.image, &api_server, self.controllers));
         }
         let text = match self.output {
             Format::Json => format!("{:#}\n", json!({"apiVersion": "v1", "kind": "List", "items": objects})),

@@ -81,10 +81,10 @@ pub fn agent(image: &str, api_server: &ApiServer, folders: &Folders) -> anyhow::
     Ok(set)
 }
 
-pub fn controller(image: &str, api_server: &ApiServer) -> Value {
+pub fn controller(image: &str, api_server: &ApiServer, replicas: u8) -> Value {
     let mut deployment = workload("Deployment", CONTROLLER, "controller", image, api_server, CONTROLLER_HEALTH_PORT);
-    // No traffic waits for the controller, so one is enough, and a new one need not run beside the old.
-    deployment["spec"]["replicas"] = 1.into();
+    deployment["spec"]["replicas"] = replicas.into();
+    // A new one need not run beside the old, and on a single node could not.
     deployment["spec"]["strategy"] =
         json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}});
     let pod = &mut deployment["spec"]["template"]["spec"];

@@ -33,7 +33,7 @@ fn a_bad_pool_says_why_and_the_others_work(world: &World) {
     let message = "spec.addresses[0] \"198.18.0.99-198.18.0.90\" ends before it starts";
     becomes(("InvalidAddresses".to_owned(), message.to_owned()), || world.condition("lbpool/reversed", "Ready"));
     becomes("Overlapping", || world.condition("lbpool/overlap", "Ready").0);
-    has_event(world, "lbpool/overlap", "overlaps 198.18.0.200-198.18.0.220 of LoadBalancerPool lan");
+    has_event(world, "lbpool/overlap", "overlaps 198.18.0.200-198.18.0.220 of pool lan");
     let address = world.ingress("app")[0];
     assert_eq!(address.to_string(), "198.18.0.230");
     world.client.reaches(Protocol::Tcp, (address, 80));
@@ -65,7 +65,7 @@ fn a_waiting_service_says_why_and_gets_the_next_free_address(world: &World) {
     let address = world.ingress("first");
     world.apply(&[from_pool("second", "tiny")]);
     becomes("PoolExhausted", || world.condition("service/second", ASSIGNED).0);
-    has_event(world, "service/second", "LoadBalancerPool tiny has no free IPv4 address");
+    has_event(world, "service/second", "Pool tiny has no free IPv4 address");
 
     world.kubectl(r#"patch service/first -p {"spec":{"type":"ClusterIP"}}"#);
     assert_eq!(world.ingress("second"), address);

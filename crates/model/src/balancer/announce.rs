@@ -1,82 +1,140 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use marline_api::ClusterNetworkSpec;
-
-use super::{Assignment, Pools};
+use super::advertisement::Layer2;
+use super::{Balanced, Cluster, Served, Source};
 use crate::Name;
-use crate::election::{Candidates, Plan};
+use crate::election::{Plan, Scope};
+use crate::net::Family;
 use crate::node::Node;
-use crate::parts::Part;
-
-/// What announcing needs to know of a Service.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Balanced {
-    pub assignments: Vec<Assignment>,
-    /// Under `externalTrafficPolicy: Local`, the nodes that have an endpoint.
-    pub nodes: Option<BTreeSet<Name>>,
-}
 
 /// Which addresses are to be held, and which nodes may hold them.
-pub fn plan(
-    settings: &ClusterNetworkSpec,
-    nodes: &BTreeMap<Name, Node>,
-    pools: &Pools,
-    services: &BTreeMap<Name, Balanced>,
-) -> Plan {
-    let takes_part = |node: &Node| !node.excluded && Part::LoadBalancer.off(settings, Some(node), None).is_none();
-    let members = nodes.iter().filter(|(_, node)| takes_part(node));
-    let mut plan = Plan {
-        nodes: members.map(|(name, node)| (name.clone(), node.primary_addresses().collect())).collect(),
-        addresses: BTreeMap::new(),
-    };
-    let node_addresses: BTreeSet<_> = nodes.values().flat_map(|node| &node.addresses).collect();
+pub fn plan(cluster: Cluster, services: &BTreeMap<Name, Balanced>) -> Plan {
+    let members: Vec<_> = cluster.nodes.iter().filter(|(_, node)| cluster.barred(node).is_none()).collect();
+    let nodes = members.iter().map(|(name, node)| ((*name).clone(), node.addresses.clone())).collect();
+    let mut plan = Plan { nodes, ..Plan::default() };
+    let node_addresses: BTreeSet<_> = cluster.nodes.values().flat_map(|node| &node.addresses).collect();
+    let mut positions = BTreeMap::new();
+    for service in services.values() {
+        // Answering for a node's own address would cut that node off.
+        for assignment in service.assignments.iter().filter(|it| !node_addresses.contains(&it.address)) {
+            let Some((pool_name, pool)) = cluster.configuration.pools.of(assignment) else { continue };
+            let (address, unit) = (assignment.address, pool.unit(assignment.address));
+            for (at, entry) in
+                pool.layer2.iter().enumerate().filter(|(_, entry)| entry.services.matches(&service.labels))
+            {
+                let position = *positions.entry((pool_name, at)).or_insert_with(|| {
+                    plan.scopes.push(scope(entry, &members, matches!(pool.source, Source::Hetzner(_))));
+                    plan.scopes.len() - 1
+                });
+                plan.addresses.entry(unit).or_default().scopes.insert(position);
+            }
+            if let Some(candidates) = plan.addresses.get_mut(&unit) {
+                candidates.within.extend((unit != address).then_some(address));
+                // MetalLB ranks nodes by a Service's first address, and so gives both to one node.
+                let first = service.assignments[0].address;
+                candidates.ranked_as = candidates.ranked_as.or((first != address).then_some(first));
+            }
+        }
+    }
     for service in services.values() {
         for assignment in &service.assignments {
-            let announced = pools.of(assignment).is_some_and(|(_, pool)| pool.layer2);
-            // Answering for a node's own address would cut that node off.
-            if !announced || node_addresses.contains(&assignment.address) {
-                continue;
+            let unit = cluster.configuration.pools.of(assignment).map(|(_, pool)| pool.unit(assignment.address));
+            let candidates = unit.and_then(|unit| plan.addresses.get_mut(&unit));
+            // A Service with no endpoint has no say, so that the others on its address go on working.
+            if let (Some(candidates), Served::On(nodes)) = (candidates, service.served(Family::of(assignment.address)))
+            {
+                candidates.only = Some(candidates.only.as_ref().map_or_else(|| nodes.clone(), |so_far| so_far & nodes));
             }
-            let candidates: &mut Candidates = plan.addresses.entry(assignment.address).or_default();
-            candidates.only = match (candidates.only.take(), &service.nodes) {
-                (Some(so_far), Some(nodes)) => Some(&so_far & nodes),
-                (so_far, nodes) => so_far.or_else(|| nodes.clone()),
-            };
         }
     }
     plan
 }
 
+/// The id of the cloud server that a Node's providerID names.
+pub fn hetzner_server(provider_id: &str) -> Option<u64> {
+    provider_id.strip_prefix("hcloud://")?.parse().ok()
+}
+
+/// Hetzner's dedicated servers cannot have floating IPs.
+fn is_dedicated(node: &Node) -> bool {
+    node.provider_id.as_ref().is_some_and(|id| id.starts_with("hrobot://") || id.starts_with("hcloud://bm-"))
+}
+
+fn scope(entry: &Layer2, members: &[(&Name, &Node)], floating: bool) -> Scope {
+    let selected =
+        members.iter().filter(|(_, node)| entry.nodes.matches(&node.labels) && !(floating && is_dedicated(node)));
+    let weight = |node: &Node| {
+        entry.weights.iter().filter(|(_, nodes)| nodes.matches(&node.labels)).map(|(weight, _)| weight).sum()
+    };
+    Scope {
+        nodes: (selected.clone().count() < members.len())
+            .then(|| selected.clone().map(|(name, _)| (*name).clone()).collect()),
+        interfaces: entry.interfaces.clone(),
+        weights: selected
+            .map(|(name, node)| ((*name).clone(), weight(node)))
+            .filter(|(_, weight)| *weight > 0)
+            .collect(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::super::pool::tests::pools;
+    use serde_json::json;
+
     use super::*;
+    use crate::balancer::EXCLUDE_LABEL;
     use crate::listed;
+    use crate::testing::{Fixture, balanced};
+
+    fn on(nodes: &str) -> Served {
+        Served::On(nodes.split(' ').map(Name::from).collect())
+    }
 
     #[test]
     fn only_pool_addresses_are_announced_and_only_by_nodes_that_serve_all_their_services() {
-        let service = |address: &str, pool: Option<&str>, nodes: Option<&str>| Balanced {
-            assignments: vec![Assignment { address: address.parse().unwrap(), pool: pool.map(Into::into) }],
-            nodes: nodes.map(|nodes| nodes.split(' ').map(Name::from).collect()),
-        };
-        let services = [
-            service("192.0.2.1", None, Some("a b")),
-            service("192.0.2.1", None, None),
-            service("192.0.2.1", None, Some("b c")),
-            service("192.0.2.7", Some("lan"), None),
-            service("198.51.100.1", Some("lan"), None),
-            service("198.51.100.2", Some("deleted"), None),
-            service("198.51.100.3", None, None),
-        ];
-        let services = services.into_iter().zip(0..).map(|(it, number)| (format!("{number}").into(), it)).collect();
-        let nodes = BTreeMap::from([
-            ("a".into(), Node { addresses: vec!["192.0.2.7".parse().unwrap()], ..Node::default() }),
-            ("b".into(), Node { excluded: true, ..Node::default() }),
-            ("c".into(), Node { switches: vec![(Part::LoadBalancer, "disabled".into())], ..Node::default() }),
+        let labels = ["", &format!("{EXCLUDE_LABEL}="), "marline.dev/load-balancer=disabled"];
+        let mut fixture = Fixture::new(json!({"lan": {"addresses": ["198.18.0.0/24"]}}), &labels);
+        fixture.set_services([
+            balanced("198.18.0.1", on("a b")),
+            balanced("198.18.0.1", Served::Everywhere),
+            balanced("198.18.0.1", Served::Nowhere),
+            balanced("198.18.0.1", on("b c")),
+            balanced("198.18.0.11@lan", Served::Everywhere),
+            balanced("198.51.100.1@lan", Served::Everywhere),
+            balanced("198.51.100.2@deleted", Served::Everywhere),
+            balanced("198.51.100.3", Served::Everywhere),
         ]);
-        let plan = plan(&ClusterNetworkSpec::default(), &nodes, &pools(&[("lan", "192.0.2.0/24")]), &services);
+        let plan = plan(fixture.cluster(), &fixture.services);
         assert_eq!(listed(plan.nodes.keys()), "a");
-        assert_eq!(listed(plan.addresses.keys()), "192.0.2.1, 198.51.100.1");
+        assert_eq!(listed(plan.addresses.keys()), "198.18.0.1, 198.51.100.1");
         assert_eq!(plan.addresses.values().next().unwrap().only, Some(["b".into()].into()));
+    }
+
+    #[test]
+    fn entries_become_scopes_and_a_floating_prefix_has_one_holder() {
+        let rack = json!({"matchLabels": {"rack": "1"}});
+        let entries = json!([
+            {"interfaces": ["eth1"], "nodeSelectors": [rack]},
+            {"serviceSelectors": [{"matchLabels": {"app": "web"}}], "preferredNodeSelectors": [{"weight": 5, "preference": rack}]},
+        ]);
+        let hetzner = json!({"endpoint": "", "tokenSecret": {"name": ""}});
+        let pools = json!({"lan": {"addresses": ["192.0.2.0/24"], "layer2": entries}, "cloud": {"hetzner": hetzner, "found": ["2001:db8::/64"]}});
+        let mut fixture = Fixture::new(pools, &["", "rack=1"]);
+        fixture.nodes.get_mut("b").unwrap().provider_id = Some("hcloud://bm-7".into());
+        fixture.set_services([
+            balanced("192.0.2.1 2001:db8::1", Served::Everywhere),
+            Balanced { labels: "app=web".into(), ..balanced("192.0.2.2", Served::Everywhere) },
+            balanced("2001:db8::2", on("a")),
+        ]);
+        let expected = json!({
+            "nodes": {"a": ["198.18.0.11"], "b": ["198.18.0.12"]},
+            "scopes": [{"nodes": ["b"], "interfaces": ["eth1"]}, {"nodes": ["a"]}, {"weights": {"b": 5}}],
+            "addresses": {
+                "192.0.2.1": {"scopes": [0]},
+                "192.0.2.2": {"scopes": [0, 2]},
+                "2001:db8::": {"scopes": [1], "only": ["a"], "ranked_as": "192.0.2.1", "within": ["2001:db8::1", "2001:db8::2"]},
+            },
+        });
+        assert_eq!(json!(plan(fixture.cluster(), &fixture.services)), expected);
     }
 }

@@ -1,113 +1,124 @@
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::IpAddr;
-use std::str::FromStr;
 
 use ipnet::IpNet;
 use marline_api::condition::Verdict;
-use marline_api::{Announce, LoadBalancerPool};
+use marline_api::{Announce, Hetzner, LoadBalancerPool, LoadBalancerPoolSpec};
 
-use super::Assignment;
+use super::advertisement::{Bgp, Layer2};
+use super::range::is_buggy;
+use super::{Assignment, Range};
 use crate::Name;
+use crate::labels::{Labels, Selectors};
 use crate::net::{Family, number};
 
-/// Ranges in which no address can stand for a Service.
-const UNUSABLE: [(&str, &str); 8] = [
-    ("0.0.0.0/8", "unspecified"),
-    ("127.0.0.0/8", "loopback"),
-    ("224.0.0.0/4", "multicast"),
-    ("255.255.255.255/32", "broadcast"),
-    ("::/127", "unspecified or loopback"),
-    ("::ffff:0:0/96", "IPv4-mapped"),
-    ("fe80::/10", "link-local"),
-    ("ff00::/8", "multicast"),
-];
-
-/// The addresses from `first` to `last`, both included. They are of one family, and in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Range {
-    first: IpAddr,
-    last: IpAddr,
-}
-
-impl Range {
-    pub fn addresses(&self) -> std::ops::RangeInclusive<IpAddr> {
-        self.first..=self.last
-    }
-
-    pub fn family(&self) -> Family {
-        Family::of(self.first)
-    }
-
-    pub fn size(&self) -> u128 {
-        (number(self.last) - number(self.first)).saturating_add(1)
-    }
-
-    fn overlaps(&self, other: &Self) -> bool {
-        self.first <= other.last && other.first <= self.last
-    }
-}
-
-impl From<IpNet> for Range {
-    fn from(net: IpNet) -> Self {
-        Self { first: net.network(), last: net.broadcast() }
-    }
-}
-
-impl fmt::Display for Range {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.first == self.last { self.first.fmt(f) } else { write!(f, "{}-{}", self.first, self.last) }
-    }
-}
-
-impl FromStr for Range {
-    /// The rest of a sentence that begins with the text.
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let malformed = || "is not an address, a range such as 192.0.2.10-192.0.2.20 or a CIDR".to_owned();
-        let address = |text: &str| text.trim().parse::<IpAddr>().map_err(|_| malformed());
-        let range = if text.contains('/') {
-            let net: IpNet = text.trim().parse().map_err(|_| malformed())?;
-            if net != net.trunc() {
-                // Guessing the whole subnet would hand out other machines' addresses.
-                return Err(format!("is not the start of its subnet; write {} or a range", net.trunc()));
-            }
-            net.into()
-        } else {
-            let (first, last) = text.split_once('-').unwrap_or((text, text));
-            Self { first: address(first)?, last: address(last)? }
-        };
-        if !range.family().has(range.last) {
-            return Err("mixes IPv4 and IPv6".into());
-        }
-        if range.first > range.last {
-            return Err("ends before it starts".into());
-        }
-        let unusable = UNUSABLE.iter().find(|(net, _)| net.parse().is_ok_and(|net: IpNet| range.overlaps(&net.into())));
-        unusable.map_or(Ok(range), |(_, what)| Err(format!("includes {what} addresses")))
-    }
-}
+/// The length of the IPv6 prefixes that a provider moves between servers.
+const FLOATING_PREFIX: u8 = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pool {
     /// In seconds since 1970.
     pub created: i64,
+    pub source: Source,
     /// Disjoint, in the order written. Empty if there is a problem.
     pub ranges: Vec<Range>,
-    pub layer2: bool,
+    pub avoid_buggy: bool,
     pub auto_assign: bool,
+    pub priority: Option<i32>,
+    pub audience: Audience,
+    /// The entries that are valid. With none in either list, the pool only allocates.
+    pub layer2: Vec<Layer2>,
+    pub bgp: Vec<Bgp>,
     /// Why the pool gives out no addresses.
     pub problem: Option<Verdict>,
 }
 
-impl Pool {
-    pub fn contains(&self, address: IpAddr) -> bool {
-        self.ranges.iter().any(|range| range.addresses().contains(&address))
+/// Where a pool's addresses come from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Source {
+    #[default]
+    Listed,
+    /// They are these nodes' own.
+    Nodes(Selectors),
+    Hetzner(Hetzner),
+}
+
+/// The Services that may get addresses from a pool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Audience {
+    names: Vec<String>,
+    namespaces: Selectors,
+    services: Selectors,
+}
+
+impl Audience {
+    fn read(spec: &LoadBalancerPoolSpec) -> Result<Self, String> {
+        Ok(Self {
+            names: spec.namespaces.clone(),
+            namespaces: Selectors::read("namespaceSelectors", &spec.namespace_selectors)?,
+            services: Selectors::read("serviceSelectors", &spec.service_selectors)?,
+        })
     }
 
-    pub fn has_family(&self, family: Family) -> bool {
-        self.ranges.iter().any(|range| range.family() == family)
+    /// `namespace_labels` is `None` while the namespace has not been seen.
+    pub fn includes(&self, namespace: &str, namespace_labels: Option<&Labels>, service: &Labels) -> bool {
+        let selected = if self.namespaces.is_empty() {
+            self.names.is_empty()
+        } else {
+            namespace_labels.is_some_and(|labels| self.namespaces.matches(labels))
+        };
+        (selected || self.names.iter().any(|name| name == namespace)) && self.services.matches(service)
+    }
+
+    pub fn depends_on_namespace_labels(&self) -> bool {
+        !self.namespaces.is_empty()
+    }
+}
+
+impl Pool {
+    /// `found` are the addresses that its provider has. What is wrong is left out, and makes the pool's problem; the
+    /// rest goes on announcing the addresses that were given out.
+    pub fn read(spec: &LoadBalancerPoolSpec, found: &[String], created: i64) -> Self {
+        let mut problem = None;
+        fn note<T>(problem: &mut Option<Verdict>, reason: &'static str, result: Result<T, String>) -> Option<T> {
+            result.map_err(|message| _ = problem.get_or_insert(Verdict::bad(reason, message))).ok()
+        }
+        let (source, ranges) = match (&spec.node_addresses, &spec.hetzner) {
+            (Some(nodes), _) => {
+                let nodes = Selectors::read("nodeAddresses.nodeSelectors", &nodes.node_selectors);
+                (Source::Nodes(note(&mut problem, "InvalidSelector", nodes).unwrap_or_default()), Vec::new())
+            }
+            (_, Some(hetzner)) => {
+                (Source::Hetzner(hetzner.clone()), found.iter().filter_map(|it| floating(it)).collect())
+            }
+            _ => (Source::Listed, note(&mut problem, "InvalidAddresses", ranges(&spec.addresses)).unwrap_or_default()),
+        };
+        let audience = note(&mut problem, "InvalidSelector", Audience::read(spec)).unwrap_or_default();
+        let (in_layer2, in_bgp, conflict) = ways(spec, &source);
+        note(&mut problem, "InvalidAnnouncement", conflict.map_or(Ok(()), |why| Err(why.into())));
+        let mut layer2 = vec![Layer2::default(); usize::from(in_layer2 && spec.layer2.is_empty())];
+        for entry in spec.layer2.iter().filter(|_| in_layer2) {
+            let entry = Layer2::read(entry).map_err(|why| format!("In an advertisement for layer 2, {why}"));
+            layer2.extend(note(&mut problem, "InvalidAnnouncement", entry));
+        }
+        let mut bgp = vec![Bgp::default(); usize::from(in_bgp && spec.bgp.is_empty())];
+        for entry in spec.bgp.iter().filter(|_| in_bgp) {
+            let entry = Bgp::read(entry).map_err(|why| format!("In an advertisement for BGP, {why}"));
+            bgp.extend(note(&mut problem, "InvalidAnnouncement", entry));
+        }
+        let (avoid_buggy, auto_assign) = (spec.avoid_buggy_ips.unwrap_or(false), spec.auto_assign.unwrap_or(true));
+        Self {
+            created,
+            source,
+            ranges,
+            avoid_buggy,
+            auto_assign,
+            priority: spec.priority,
+            audience,
+            layer2,
+            bgp,
+            problem,
+        }
     }
 
     /// A pool that could not be read at all, as after going back to an older version.
@@ -115,31 +126,89 @@ impl Pool {
         let problem = Verdict::bad("Unreadable", format!("This version of Marline cannot read the pool: {error}"));
         Self { problem: Some(problem), ..Self::default() }
     }
-}
 
-fn ranges(texts: &[String]) -> Result<Vec<Range>, String> {
-    let mut ranges: Vec<Range> = Vec::new();
-    for (position, text) in texts.iter().enumerate() {
-        let range: Range = text.parse().map_err(|why| format!("spec.addresses[{position}] {text:?} {why}"))?;
-        if let Some(earlier) = ranges.iter().position(|other| other.overlaps(&range)) {
-            return Err(format!("spec.addresses[{position}] {text:?} overlaps spec.addresses[{earlier}]"));
-        }
-        ranges.push(range);
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.ranges.iter().any(|range| range.addresses().contains(&address))
     }
-    if ranges.is_empty() { Err("spec.addresses is empty; add a range or a CIDR".into()) } else { Ok(ranges) }
+
+    pub fn avoids(&self, address: IpAddr) -> bool {
+        self.avoid_buggy && is_buggy(address)
+    }
+
+    pub fn has_family(&self, family: Family) -> bool {
+        self.ranges.iter().any(|range| range.family() == family)
+    }
+
+    pub fn is_on_nodes(&self) -> bool {
+        matches!(self.source, Source::Nodes(_))
+    }
+
+    /// What must have one holder for `address` to work: the address, or the whole prefix that a provider routes.
+    pub fn unit(&self, address: IpAddr) -> IpAddr {
+        match self.source {
+            Source::Hetzner(_) if address.is_ipv6() => IpNet::new_assert(address, FLOATING_PREFIX).network(),
+            _ => address,
+        }
+    }
+
+    /// Of the pools that a Service may use, lower ones are tried first.
+    pub(super) fn order(&self) -> impl Ord + use<> {
+        (self.priority.is_none(), self.priority, self.audience == Audience::default(), self.is_on_nodes())
+    }
 }
 
 impl From<&LoadBalancerPool> for Pool {
     fn from(pool: &LoadBalancerPool) -> Self {
-        let ranges = ranges(&pool.spec.addresses);
-        Self {
-            created: pool.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
-            problem: ranges.as_ref().err().map(|message| Verdict::bad("InvalidAddresses", message)),
-            ranges: ranges.unwrap_or_default(),
-            layer2: pool.spec.announce.is_empty() || pool.spec.announce.contains(&Announce::Layer2),
-            auto_assign: pool.spec.auto_assign.unwrap_or(true),
+        let created = pool.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second());
+        Self::read(&pool.spec, pool.status.as_ref().map_or(&[], |status| &status.addresses), created)
+    }
+}
+
+/// Whether a pool is announced in layer 2 and in BGP, and why its fields contradict each other if they do.
+fn ways(spec: &LoadBalancerPoolSpec, source: &Source) -> (bool, bool, Option<&'static str>) {
+    let (layer2, bgp) = match &spec.announce[..] {
+        [] => (!spec.layer2.is_empty() || spec.bgp.is_empty(), !spec.bgp.is_empty()),
+        ways => (ways.contains(&Announce::Layer2), ways.contains(&Announce::Bgp)),
+    };
+    match source {
+        Source::Nodes(_) => {
+            let any = !spec.layer2.is_empty() || bgp || spec.announce.contains(&Announce::Layer2);
+            (
+                false,
+                false,
+                any.then_some("Nodes announce their own addresses; remove spec.announce, spec.layer2 and spec.bgp"),
+            )
+        }
+        Source::Hetzner(_) => (layer2, false, bgp.then_some("Floating IPs cannot be announced by BGP")),
+        Source::Listed => {
+            let unused = (!layer2 && !spec.layer2.is_empty()) || (!bgp && !spec.bgp.is_empty());
+            let why = "spec.announce leaves out a way that has entries in spec.layer2 or spec.bgp";
+            (layer2, bgp, (unused && (layer2 || bgp)).then_some(why))
         }
     }
+}
+
+/// The addresses of a floating IP. The first of an IPv6 prefix stands for its routers (RFC 4291, section 2.6.1).
+fn floating(text: &str) -> Option<Range> {
+    let range: Range = text.parse().ok()?;
+    Some(Range { first: range.family().address(number(range.first) + u128::from(range.size() > 1)), ..range })
+}
+
+fn ranges(texts: &[String]) -> Result<Vec<Range>, String> {
+    const MOST: usize = 1024;
+    if texts.len() > MOST {
+        return Err(format!("spec.addresses has more than {MOST} entries; use ranges, or several pools"));
+    }
+    let mut ranges: Vec<Range> = Vec::new();
+    for (position, text) in texts.iter().enumerate() {
+        let entry = || format!("spec.addresses[{position}] {:?}", format!("{text:.128}"));
+        let range: Range = text.parse().map_err(|why| format!("{} {why}", entry()))?;
+        if let Some(earlier) = ranges.iter().position(|other| other.overlaps(&range)) {
+            return Err(format!("{} overlaps spec.addresses[{earlier}]", entry()));
+        }
+        ranges.push(range);
+    }
+    if ranges.is_empty() { Err("spec.addresses is empty; add a range or a CIDR".into()) } else { Ok(ranges) }
 }
 
 /// All pools, of which no two share an address.
@@ -156,7 +225,7 @@ impl Pools {
             pool.problem = pool.problem.take().or_else(|| {
                 pool.ranges.iter().find_map(|range| {
                     let (_, (other, owner)) = taken.range(..=range.last).next_back()?;
-                    let message = format!("{range} overlaps {other} of LoadBalancerPool {owner}; change one of them");
+                    let message = format!("{range} overlaps {other} of pool {owner}; change one of them");
                     other.overlaps(range).then(|| Verdict::bad("Overlapping", message))
                 })
             });
@@ -181,74 +250,51 @@ impl Pools {
     }
 
     /// The pool that looks after an address: the one that contains it, or else the one that it came from. So
-    /// editing a pool, even wrongly, takes no address off the network.
+    /// editing a pool, even wrongly, takes no address off the network. A node's address stays with its own pool.
     pub fn of(&self, assignment: &Assignment) -> Option<(&Name, &Pool)> {
-        self.containing(assignment.address).or_else(|| self.get(assignment.pool.as_ref()?))
+        let origin = assignment.pool.as_deref().and_then(|pool| self.get(pool));
+        origin.filter(|(_, pool)| pool.is_on_nodes()).or_else(|| self.containing(assignment.address)).or(origin)
     }
 }
 
 #[cfg(test)]
-pub(super) mod tests {
-    use marline_api::LoadBalancerPoolSpec;
-    use proptest::prelude::*;
+mod tests {
+    use serde_json::json;
 
-    use super::*;
-
-    /// Pools from rows of a name and addresses, the oldest first.
-    pub fn pools(rows: &[(&str, &str)]) -> Pools {
-        Pools::new(rows.iter().zip(0..).map(|((name, addresses), created)| {
-            let addresses = addresses.split_whitespace().map(str::to_owned).collect();
-            let auto_assign = Some(*name != "manual");
-            let spec = LoadBalancerPoolSpec { addresses, auto_assign, ..LoadBalancerPoolSpec::default() };
-            (Name::from(*name), Pool { created, ..Pool::from(&LoadBalancerPool::new(name, spec)) })
-        }))
-    }
-
-    #[test]
-    fn ranges_are_read_or_refused_with_the_reason() {
-        for (text, expected) in [
-            (" 192.0.2.1 - 192.0.2.9 ", Ok("192.0.2.1-192.0.2.9")),
-            ("192.0.2.1", Ok("192.0.2.1")),
-            ("2001:db8::100/120", Ok("2001:db8::100-2001:db8::1ff")),
-            ("192.0.2.9-192.0.2.1", Err("ends before it starts")),
-            ("192.0.2.1-2001:db8::1", Err("mixes IPv4 and IPv6")),
-            ("192.0.2.200/24", Err("is not the start of its subnet; write 192.0.2.0/24 or a range")),
-            ("126.0.0.0-128.0.0.0", Err("includes loopback addresses")),
-            ("::/0", Err("includes unspecified or loopback addresses")),
-            ("192.0.2.1-9", Err("is not an address, a range such as 192.0.2.10-192.0.2.20 or a CIDR")),
-        ] {
-            let range = text.parse::<Range>().map(|range| range.to_string());
-            assert_eq!(range.as_deref().map_err(String::as_str), expected, "{text}");
-        }
-    }
+    use crate::listed;
+    use crate::testing::pools;
 
     #[test]
     fn a_bad_pool_has_a_problem_and_the_others_work() {
-        let pools = pools(&[
-            ("old", "192.0.2.0/28"),
-            ("new", "198.51.100.1 192.0.2.15-192.0.2.20"),
-            ("newest", "198.51.100.1"),
-            ("twice", "203.0.113.0/24 203.0.113.7"),
-            ("empty", ""),
-        ]);
-        let problem = |name| pools.get(name).unwrap().1.problem.as_ref().map(|it| it.message.as_str());
-        assert_eq!((problem("old"), problem("newest")), (None, None));
+        let pools = pools(json!({
+            "old": {"addresses": ["192.0.2.0/28"]},
+            "new": {"addresses": ["198.51.100.1", "192.0.2.15-192.0.2.20"], "created": 1},
+            "newest": {"addresses": ["198.51.100.1"], "created": 2},
+            "twice": {"addresses": ["203.0.113.0/24", "203.0.113.7"]},
+            "empty": {},
+            "typo": {"addresses": ["10.0.0.1"], "bgp": [{"aggregationLength": 33}, {}]},
+            "unused": {"addresses": ["10.0.0.2"], "announce": ["Layer2"], "bgp": [{}]},
+            "nodes": {"nodeAddresses": {}, "announce": ["BGP"]},
+        }));
+        let problem = |name| pools.get(name).unwrap().1.problem.as_ref().map_or("", |it| it.message.as_str());
+        assert_eq!((problem("old"), problem("newest")), ("", ""));
         assert_eq!(
             problem("new"),
-            Some("192.0.2.15-192.0.2.20 overlaps 192.0.2.0-192.0.2.15 of LoadBalancerPool old; change one of them")
+            "192.0.2.15-192.0.2.20 overlaps 192.0.2.0-192.0.2.15 of pool old; change one of them"
         );
-        assert_eq!(problem("twice"), Some("spec.addresses[1] \"203.0.113.7\" overlaps spec.addresses[0]"));
-        assert_eq!(problem("empty"), Some("spec.addresses is empty; add a range or a CIDR"));
+        assert_eq!(problem("twice"), "spec.addresses[1] \"203.0.113.7\" overlaps spec.addresses[0]");
+        assert_eq!(problem("empty"), "spec.addresses is empty; add a range or a CIDR");
+        assert_eq!(problem("typo"), "In an advertisement for BGP, aggregationLength is not from 1 to 32");
+        assert_eq!(pools.get("typo").unwrap().1.bgp.len(), 1);
+        assert!(
+            problem("unused").starts_with("spec.announce leaves out") && problem("nodes").starts_with("Nodes announce")
+        );
     }
 
-    proptest! {
-        #![proptest_config(crate::seeded())]
-        #[test]
-        fn any_text_is_refused_or_reads_back(text in "[0-9a-f:./ -]{0,24}|([0-9]{1,3}\\.){3}[0-9]{1,2}(/[0-9]{1,2})?|\\PC*") {
-            if let Ok(range) = text.parse::<Range>() {
-                prop_assert!(range.size() > 0);
-                prop_assert_eq!(range.to_string().parse(), Ok(range));
-            }
-        }
+    #[test]
+    fn a_providers_prefix_is_given_out_from_its_second_address() {
+        let hetzner = json!({"endpoint": "", "tokenSecret": {"name": ""}});
+        let pools = pools(json!({"p": {"hetzner": hetzner, "found": ["192.0.2.1", "2001:db8::/64"]}}));
+        assert_eq!(listed(&pools.get("p").unwrap().1.ranges), "192.0.2.1, 2001:db8::1-2001:db8::ffff:ffff:ffff:ffff");
     }
 }

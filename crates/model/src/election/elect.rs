@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Candidates, Claims, Fitness, Health, Member, Plan, rank};
+use super::{Claims, Health, Member, Plan};
 
 /// How many of the nodes at the head of an address's line are asked whether they live.
 const CONSULTED: usize = 3;
@@ -76,9 +76,9 @@ impl Election {
             }
         }
         let mut step = Step { now, members, me, ranks_left: RANKS_PER_STEP, outcome: Outcome::default() };
-        for (&address, candidates) in &plan.addresses {
+        for &address in plan.addresses.keys() {
             let claimants = claimants.get(&address).map_or(&[][..], Vec::as_slice);
-            let contest = Contest { address, candidates, claimants };
+            let contest = Contest { address, plan, claimants };
             let held = self.claims.get(&address).copied();
             if held.is_some_and(|term| step.keeps(&contest, term)) {
                 continue;
@@ -101,15 +101,29 @@ impl Election {
 
 struct Contest<'a> {
     address: IpAddr,
-    candidates: &'a Candidates,
+    plan: &'a Plan,
     /// The peers that claim the address, live or not, with their terms.
     claimants: &'a [(usize, u64)],
 }
 
+/// How well a node can serve an address. Only the fittest live nodes may hold it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Fitness {
+    /// Whether it has a link that surely leads to the clients.
+    linked: bool,
+    serving: bool,
+}
+
 impl Contest<'_> {
     fn fitness(&self, member: &Member) -> Option<Fitness> {
-        let allowed = self.candidates.only.as_ref().is_none_or(|only| only.contains(&member.name));
-        member.record.as_ref().filter(|_| allowed && member.health != Health::Dead)?.fitness(self.address)
+        let allowed = member.health != Health::Dead && self.plan.allows(self.address, &member.name);
+        let record = member.record.as_ref().filter(|_| allowed)?;
+        let linked = self.plan.links(self.address, &member.name, &record.links).map(|(_, sure)| sure).max()?;
+        Some(Fitness { linked, serving: record.serving })
+    }
+
+    fn rank(&self, member: &Member) -> impl Ord + use<> {
+        self.plan.rank(self.address, &member.name)
     }
 
     /// The fitness of a member that is in a state to take the address.
@@ -130,11 +144,11 @@ impl Step<'_> {
     fn keeps(&mut self, contest: &Contest, term: u64) -> bool {
         let Some(fitness) = contest.fitness(&self.members[self.me]) else { return false };
         let outclassed = |member: &Member| member.health == Health::Alive && contest.readiness(member) > Some(fitness);
-        if !(fitness.on_subnet && fitness.serving) && self.members.iter().any(outclassed) {
+        if !(fitness.linked && fitness.serving) && self.members.iter().any(outclassed) {
             return false;
         }
         // The better connected node wins, so one that was cut off takes nothing on its return.
-        let strength = |member: &Member, term| (member.reach, term, Reverse(rank(&member.name, contest.address)));
+        let strength = |member: &Member, term| (member.reach, term, Reverse(contest.rank(member)));
         for &(position, their_term) in contest.claimants {
             let rival = &self.members[position];
             if rival.health == Health::Dead {
@@ -164,7 +178,7 @@ impl Step<'_> {
             }
             self.ranks_left = self.ranks_left.saturating_sub(members.len());
             vacancy.ranking = (0..members.len()).collect();
-            vacancy.ranking.sort_by_cached_key(|position| rank(&members[*position].name, contest.address));
+            vacancy.ranking.sort_by_cached_key(|position| contest.rank(&members[*position]));
         }
         let Some(best) = members.iter().filter_map(|member| contest.readiness(member)).max() else {
             return false;
@@ -188,7 +202,7 @@ impl Step<'_> {
 mod tests {
     use std::sync::Arc;
 
-    use super::super::{Link, Record};
+    use super::super::{Candidates, Link, Record, Scope, rank};
     use super::*;
     use crate::net::Mac;
 
@@ -221,7 +235,12 @@ mod tests {
 
     /// The term with which the second in rank holds the address after `seconds`, having started with `term`.
     fn second_holds(term: Option<u64>, seconds: u64, change: fn(&mut [Member])) -> Option<u64> {
-        let plan = Plan { addresses: [(ADDRESS, Candidates::default())].into(), ..Plan::default() };
+        second_holds_in(Scope::default(), term, seconds, change)
+    }
+
+    fn second_holds_in(scope: Scope, term: Option<u64>, seconds: u64, change: fn(&mut [Member])) -> Option<u64> {
+        let candidates = Candidates { scopes: [0].into(), ..Candidates::default() };
+        let plan = Plan { addresses: [(ADDRESS, candidates)].into(), scopes: vec![scope], ..Plan::default() };
         let mut members = members();
         change(&mut members);
         let mut election = Election::resume(term.map(|term| (ADDRESS, term)).into_iter().collect());
@@ -253,6 +272,20 @@ mod tests {
         assert_eq!(second_holds(None, 0, |it| record(&mut it[0]).serving = false), Some(1));
         assert_eq!(second_holds(None, 0, |it| claim(&mut it[0], 7, Health::Dead, 3)), Some(8));
         assert_eq!(second_holds(None, 9, |it| claim(&mut it[0], 7, Health::Suspect, 3)), None);
+    }
+
+    #[test]
+    fn a_scope_narrows_the_nodes_and_links_and_weighs_the_rest() {
+        let second = members().swap_remove(1).name;
+        let named = || Scope { interfaces: vec!["eth1".into()], ..Scope::default() };
+        assert_eq!(second_holds_in(named(), Some(1), 9, |_| {}), None);
+        assert_eq!(second_holds_in(named(), None, 0, |it| record(&mut it[1]).links[0].name = "eth1".into()), Some(1));
+        let only = Scope { nodes: Some([second.clone()].into()), ..Scope::default() };
+        assert_eq!(second_holds_in(only, None, 0, |_| {}), Some(1));
+        assert_eq!(
+            second_holds_in(Scope { weights: [(second, 1)].into(), ..Scope::default() }, None, 0, |_| {}),
+            Some(1)
+        );
     }
 
     #[test]

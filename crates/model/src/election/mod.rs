@@ -5,8 +5,9 @@
 //! `docs/architecture.md` has the rules and their reasons.
 
 mod elect;
+mod plan;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -14,28 +15,13 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use elect::{Election, Outcome};
+pub use plan::{Candidates, Plan, Scope};
 
 use crate::Name;
 use crate::net::{Interface, Mac};
 
 /// How many links a node tells its peers of, and how many addresses of each.
 const MAX_LINKS: usize = 32;
-
-/// What there is to decide.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plan {
-    /// The nodes that take part, with their primary addresses.
-    pub nodes: BTreeMap<Name, Vec<IpAddr>>,
-    pub addresses: BTreeMap<IpAddr, Candidates>,
-}
-
-/// Which nodes may hold an address.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Candidates {
-    /// If present, no others.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub only: Option<BTreeSet<Name>>,
-}
 
 /// The addresses that a node holds, each with its term: a number that rises with every change of holder.
 pub type Claims = BTreeMap<IpAddr, u64>;
@@ -67,46 +53,31 @@ pub struct Link {
 }
 
 impl Link {
-    /// The links among the interfaces of a node with these primary addresses.
-    pub fn all(interfaces: &[Interface], node_addresses: &[IpAddr]) -> Vec<Self> {
+    /// The links among a node's interfaces: those with an address, and those that the plan names. The primary ones
+    /// come first.
+    pub fn all(interfaces: &[Interface], plan: &Plan, node: &str) -> Vec<Self> {
+        let Some(node_addresses) = plan.nodes.get(node) else { return Vec::new() };
         let is_primary = |interface: &Interface| node_addresses.iter().any(|address| interface.has(*address));
+        let is_named = |name: &String| plan.scopes.iter().any(|scope| scope.interfaces.contains(name));
         // The node's address may be on the loopback interface, or on none behind 1:1 NAT.
         let elsewhere = !interfaces.iter().any(|interface| interface.mac.is_some() && is_primary(interface));
-        let usable = interfaces.iter().filter(|interface| interface.running && !interface.addresses.is_empty());
+        let usable = interfaces.iter().filter(|it| it.running && (!it.addresses.is_empty() || is_named(&it.name)));
         let link = |interface: &Interface| {
             Some(Self {
                 name: interface.name.clone(),
                 mac: interface.mac?,
                 addresses: interface.addresses.iter().take(MAX_LINKS).copied().collect(),
-                primary: elsewhere || is_primary(interface),
+                primary: (elsewhere && !interface.addresses.is_empty()) || is_primary(interface),
             })
         };
-        usable.filter_map(link).take(MAX_LINKS).collect()
+        let mut links: Vec<_> = usable.filter_map(link).collect();
+        links.sort_by_key(|link| (!link.primary, !is_named(&link.name)));
+        links.truncate(MAX_LINKS);
+        links
     }
 
     pub fn is_on_subnet_of(&self, address: IpAddr) -> bool {
         self.addresses.iter().any(|own| own.contains(&address))
-    }
-}
-
-/// How well a node can serve an address. Only the fittest live nodes may hold it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Fitness {
-    on_subnet: bool,
-    serving: bool,
-}
-
-impl Record {
-    /// The links to announce `address` on: those in its subnet or, with none, the primary ones, where a router
-    /// may ask for addresses outside the subnet.
-    pub fn links_for(&self, address: IpAddr) -> impl Iterator<Item = &Link> {
-        let on_subnet = self.links.iter().any(|link| link.is_on_subnet_of(address));
-        self.links.iter().filter(move |link| if on_subnet { link.is_on_subnet_of(address) } else { link.primary })
-    }
-
-    fn fitness(&self, address: IpAddr) -> Option<Fitness> {
-        let link = self.links_for(address).next()?;
-        Some(Fitness { on_subnet: link.is_on_subnet_of(address), serving: self.serving })
     }
 }
 
@@ -124,7 +95,8 @@ pub enum Health {
 pub struct Member {
     pub name: Name,
     pub health: Health,
-    /// The fewest nodes, itself included, that it could reach lately; 0 while it is finding out.
+    /// How well it was connected lately, at worst: two for each node that it reached, itself included, and one if a
+    /// machine outside the cluster answered it. It is 0 while the node is finding out.
     pub reach: u32,
     /// The last record that arrived whole.
     pub record: Option<Arc<Record>>,

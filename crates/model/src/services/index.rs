@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::choose::Endpoints;
 use super::{Endpoint, Forwarding, Frontend, HealthCheck, Kind, Place, Port, Service, Slice};
 use crate::Name;
-use crate::balancer::Balanced;
+use crate::balancer::{Balanced, Served};
 use crate::net::Family;
 
 /// A cluster's Services and EndpointSlices, and what follows from them for one node. Objects may arrive in any
@@ -175,15 +175,32 @@ impl Index {
     pub fn balanced(&self, name: &str) -> Option<Balanced> {
         let entry = self.entries.get(name)?;
         let service = entry.service.as_ref()?;
-        let assignments = service.balancer.as_ref().map(|it| it.assignments.clone()).filter(|it| !it.is_empty())?;
-        let nodes_with = |wanted: fn(&Endpoint) -> bool| -> BTreeSet<Name> {
-            entry.endpoints().filter(|it| wanted(it)).filter_map(|it| it.node.as_deref().map(Name::from)).collect()
-        };
-        let nodes = service.external_local.then(|| {
-            let ready = nodes_with(|it| it.ready);
-            if ready.is_empty() { nodes_with(Endpoint::draining) } else { ready }
-        });
-        Some(Balanced { assignments, nodes })
+        let (assignments, labels) =
+            service.balancer.as_ref().map(|it| (it.assignments.clone(), it.labels.clone())).unwrap_or_default();
+        let external_ips: Vec<_> = service.external_ips.iter().copied().filter(|it| service.exists_at(*it)).collect();
+        (!assignments.is_empty() || !external_ips.is_empty()).then(|| Balanced {
+            assignments,
+            external_ips,
+            labels,
+            served: self.served(name),
+        })
+    }
+
+    /// Through which nodes a Service answers the outside, in IPv4 and in IPv6.
+    pub fn served(&self, name: &str) -> [Served; 2] {
+        let Some(entry) = self.entries.get(name) else { return Default::default() };
+        Family::BOTH.map(|family| {
+            let endpoints = || entry.endpoints().filter(|it| family.has(it.address));
+            let any_ready = endpoints().any(|it| it.ready);
+            let mut usable = endpoints().filter(|it| if any_ready { it.ready } else { it.draining() }).peekable();
+            match &entry.service {
+                _ if usable.peek().is_none() => Served::Nowhere,
+                Some(service) if service.external_local => {
+                    Served::On(usable.filter_map(|it| it.node.as_deref().map(Name::from)).collect())
+                }
+                _ => Served::Everywhere,
+            }
+        })
     }
 }
 
@@ -192,14 +209,18 @@ fn claims_of(name: &Name, service: &Service, place: &Place) -> Vec<(Frontend, Cl
         return Vec::new();
     }
     let balanced = service.balancer.as_ref().map_or(&[][..], |balancer| &balancer.addresses);
+    let hosted = service.balancer.iter().flat_map(|it| place.hosting.addresses_for(&it.assignments, &it.labels));
+    let hosted: Vec<_> = hosted.filter(|address| !balanced.contains(address)).copied().collect();
     let mut claims = Vec::new();
     for (position, port) in service.ports.iter().enumerate() {
-        for (kind, addresses, number) in [
-            (Kind::ClusterIp, &*service.cluster_ips, Some(port.port)),
+        let all = [
+            (Kind::LoadBalancer, &*hosted, Some(port.port)),
+            (Kind::ClusterIp, &service.cluster_ips, Some(port.port)),
             (Kind::NodePort, &place.node_port_addresses, port.node_port),
             (Kind::LoadBalancer, balanced, Some(port.port)),
             (Kind::ExternalIp, &service.external_ips, Some(port.port)),
-        ] {
+        ];
+        for (kind, addresses, number) in all.into_iter().take(if place.only_hosting { 1 } else { usize::MAX }) {
             let Some(number) = number else { continue };
             for &address in addresses.iter().filter(|address| service.exists_at(**address)) {
                 let claim = Claim { kind, created: service.created, service: name.clone(), port: position };

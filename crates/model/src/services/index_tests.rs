@@ -61,6 +61,7 @@ fn empty() -> Index {
         zone: Some("z".into()),
         node_port_addresses: addresses.clone(),
         addresses,
+        ..Place::default()
     });
     index
 }
@@ -164,9 +165,10 @@ fn an_external_ip_gets_a_frontend_only_when_its_owner_is_gone() {
 
 #[test]
 fn a_local_service_is_announced_from_ready_nodes_before_draining_ones() {
-    for (endpoints, nodes) in [("1@a/draining 2@b", "b"), ("1@a/draining 2@b/unready", "a"), ("", "")] {
+    for (endpoints, nodes) in [("1@a/draining 2@b", Some("b")), ("1@a/draining 2@b/unready", Some("a")), ("", None)] {
         let index = index(service(json!({"externalTrafficPolicy": "Local"})), [slice("web", endpoints)]);
-        assert_eq!(listed(index.balanced("ns/web").unwrap().nodes.unwrap()), nodes);
+        let expected = nodes.map_or(Served::Nowhere, |node| Served::On([node.into()].into()));
+        assert_eq!(index.balanced("ns/web").unwrap().served, [expected, Served::Nowhere]);
     }
 }
 

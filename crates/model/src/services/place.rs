@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use marline_api::ServiceSettings;
 
 use crate::Name;
+use crate::balancer::Hosting;
 use crate::net::{Family, Interface};
 use crate::node::Node;
 
@@ -21,6 +22,10 @@ pub struct Place {
     pub addresses: Vec<IpAddr>,
     /// The addresses on which NodePorts answer.
     pub node_port_addresses: Vec<IpAddr>,
+    pub hosting: Hosting,
+    /// Whether another proxy translates all but the node's addresses that it cannot know of: those that serve a
+    /// Service without being in its status.
+    pub only_hosting: bool,
 }
 
 /// What holds for all of a node's frontends. The ranges of each list are disjoint.
@@ -95,7 +100,13 @@ impl Surroundings<'_> {
         };
         let addresses = self.node.primary_addresses().collect();
         (
-            Place { node: self.name.into(), zone: self.node.zone.clone(), addresses, node_port_addresses },
+            Place {
+                node: self.name.into(),
+                zone: self.node.zone().map(Into::into),
+                addresses,
+                node_port_addresses,
+                ..Place::default()
+            },
             scope,
             problems,
         )

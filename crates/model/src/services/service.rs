@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 
 use crate::balancer::Assignment;
+use crate::labels::Labels;
 use crate::net::Protocol;
 use crate::parsed;
 
@@ -44,6 +45,7 @@ pub struct Balancer {
     pub health_port: Option<u16>,
     /// The addresses that Marline may have to announce.
     pub assignments: Vec<Assignment>,
+    pub labels: Labels,
 }
 
 impl Service {
@@ -79,6 +81,7 @@ impl From<core::Service> for Service {
             source_ranges: parsed(&spec.load_balancer_source_ranges).collect(),
             health_port: spec.health_check_node_port.and_then(port_number),
             assignments: Assignment::adopted(&service),
+            labels: Labels::of(&service.metadata.labels),
         });
         Self {
             created: service.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),

@@ -5,6 +5,7 @@ mod announcer;
 mod message;
 mod node;
 mod peer;
+mod witness;
 
 use std::time::Duration;
 

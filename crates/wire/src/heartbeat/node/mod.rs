@@ -1,3 +1,5 @@
+mod links;
+
 use std::cmp::Ordering;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::mem;
@@ -6,12 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use marline_model::election::{Claims, Election, Health, Link, Member, Outcome, Plan, Record, Records};
-use marline_model::net::{Family, Mac};
+use marline_model::net::Mac;
 use marline_model::{Name, fingerprint};
 
 use super::announcer::Announcer;
 use super::message::{Keys, MAX_NAMED, Message, NodeId, PAGE, Page, Refused, Stamp};
 use super::peer::Peer;
+use super::witness::Witnesses;
 use crate::neighbour::Question;
 
 /// How many peers on each side of the ring of names are always watched.
@@ -21,8 +24,6 @@ const QUIET: Duration = Duration::from_millis(75);
 /// The most probes in one tick: of peers that a decision waits for, and of those that only need news.
 const URGENT_PROBES: usize = 32;
 const BACKGROUND_PROBES: usize = 24;
-/// How many addresses of one peer get its heartbeats.
-const MAX_PATHS: usize = 3;
 /// How many replies may follow a probe. Four let two strangers exchange records.
 const TURNS: u8 = 4;
 /// How old an echo may be.
@@ -43,9 +44,13 @@ pub enum Action {
         to: IpAddr,
         datagram: Vec<u8>,
     },
-    /// Tell the links of [`Record::links_for`] that the address is here.
-    Announce(IpAddr),
-    /// Ask a restarting peer's kernel for its own address, and report an answer to [`Node::kernel_answered`].
+    /// Tell everybody on a link that the address is at this MAC address.
+    Announce {
+        link: String,
+        address: IpAddr,
+        mac: Mac,
+    },
+    /// Ask a machine for its own address. [`Node::overhear`] takes the answer.
     Probe {
         link: String,
         to: Mac,
@@ -70,12 +75,17 @@ pub struct Node {
     positions: HashMap<NodeId, usize>,
     me: usize,
     record: Record,
+    /// Those of its links that surely lead to clients.
+    announcing: Vec<Link>,
     encoded: Vec<u8>,
     digest: u64,
     /// Whether it is still finding out who claims what. Until then it claims nothing new and answers for nothing.
     settling: bool,
     /// Recent counts of reachable nodes, each lower than all later ones.
     reach: VecDeque<(Duration, u32)>,
+    witnesses: Witnesses,
+    /// Since when at most half of the nodes have answered promptly.
+    halved: Option<Duration>,
     last_active: Duration,
     ticks: usize,
     announcer: Announcer,
@@ -98,10 +108,13 @@ impl Node {
             positions: HashMap::new(),
             me: 0,
             record: Record::default(),
+            announcing: Vec::new(),
             encoded: Vec::new(),
             digest: 0,
             settling: true,
             reach: VecDeque::new(),
+            witnesses: Witnesses::default(),
+            halved: None,
             last_active: Duration::ZERO,
             ticks: 0,
             announcer: Announcer::default(),
@@ -130,14 +143,14 @@ impl Node {
             self.election.members_changed();
         }
         let links = if takes_part { links } else { Vec::new() };
-        if links != self.record.links {
-            self.announcer.start(self.last_active, self.election.claims().keys());
-        }
+        let relinked = links != self.record.links || plan.scopes != self.plan.scopes;
+        let differs = |unit: &&IpAddr| relinked || !plan.in_use(**unit).eq(self.plan.in_use(**unit));
+        self.announcer.start(self.last_active, self.election.claims().keys().filter(differs));
         (self.plan, self.record.links, self.record.serving) = (plan, links, serving);
         self.publish();
-        let announcing = self.announcing_links();
+        self.announcing = self.announcing_links();
         for position in 0..self.peers.len() {
-            self.peers[position].paths = self.paths(position, &announcing);
+            self.peers[position].paths = self.paths(position);
         }
         self.dirty = true;
     }
@@ -145,10 +158,9 @@ impl Node {
     /// Takes in the peers' records of an earlier run. They say where else a peer can be reached, and whose addresses
     /// to leave alone while others vouch for it.
     pub fn recall(&mut self, records: &Records) {
-        let announcing = self.announcing_links();
         for position in self.others() {
             self.members[position].record = records.get(&self.members[position].name).cloned();
-            self.peers[position].paths = self.paths(position, &announcing);
+            self.peers[position].paths = self.paths(position);
         }
     }
 
@@ -186,37 +198,6 @@ impl Node {
         mem::take(&mut self.actions)
     }
 
-    /// The MAC address with which to answer a question for `address` that came in on `link`: this node's, or that
-    /// of a restarting holder beside it in the ring.
-    pub fn answer(&self, now: Duration, address: IpAddr, link: &str) -> Option<Mac> {
-        let own = self.record.links_for(address).find(|own| own.name == link)?;
-        if self.settling || now.saturating_sub(self.last_active) >= STALL {
-            return None;
-        }
-        if self.record.claims.contains_key(&address) {
-            return Some(own.mac);
-        }
-        self.ring().filter(|it| self.peers[*it].in_grace(now) && self.members[*it].health == Health::Alive).find_map(
-            |it| {
-                let record = self.members[it].record.as_ref().filter(|record| record.claims.contains_key(&address))?;
-                Some(record.links_for(address).next()?.mac)
-            },
-        )
-    }
-
-    /// Some machine answered for `address` from `mac`.
-    pub fn kernel_answered(&mut self, now: Duration, address: IpAddr, mac: Mac) {
-        for position in 0..self.peers.len() {
-            let mut links = self.members[position].record.iter().flat_map(|record| &record.links);
-            let is_its = |link: &Link| link.mac == mac && link.addresses.iter().any(|own| own.addr() == address);
-            if self.peers[position].in_grace(now) && links.any(is_its) {
-                let peer = &mut self.peers[position];
-                (peer.unanswered, peer.kernel_heard, peer.vouched) = (0, Some(now), true);
-                self.update_health(position, now);
-            }
-        }
-    }
-
     pub fn tick(&mut self, now: Duration) {
         self.notice_stall(now);
         self.ticks += 1;
@@ -233,6 +214,7 @@ impl Node {
             self.send(now, position, Message { echo, turns: TURNS, ..Message::default() }, listens);
             self.probe_kernel(now, position);
         }
+        self.ask_witnesses(now);
         self.measure_reach(now);
         if self.dirty {
             self.elect(now);
@@ -278,7 +260,7 @@ impl Node {
             let moved = self.members[position].record.as_ref().is_none_or(|old| old.links != record.links);
             (self.members[position].record, self.has_news) = (Some(Arc::new(record)), true);
             if moved {
-                self.peers[position].paths = self.paths(position, &self.announcing_links());
+                self.peers[position].paths = self.paths(position);
             }
             self.dirty = true;
         }
@@ -397,44 +379,18 @@ impl Node {
         }
     }
 
-    fn announcing_links(&self) -> Vec<Link> {
-        let announces = |link: &&Link| self.plan.addresses.keys().any(|address| link.is_on_subnet_of(*address));
-        self.record.links.iter().filter(announces).cloned().collect()
-    }
-
-    /// A peer's primary address, and one on each announcing link: two nodes that could both answer for an address
-    /// must hear each other even when the cluster's network is down.
-    fn paths(&self, position: usize, announcing: &[Link]) -> Vec<IpAddr> {
-        let primary = |it: usize| self.plan.nodes.get(&self.members[it].name).into_iter().flatten().copied();
-        let shared = |address: &IpAddr| primary(self.me).any(|own| Family::of(own).has(*address));
-        let mut paths: Vec<_> = primary(position).find(shared).into_iter().collect();
-        for link in announcing {
-            let theirs = self.members[position].record.iter().flat_map(|it| &it.links).flat_map(|it| &it.addresses);
-            if paths.len() < MAX_PATHS && !paths.iter().any(|path| link.is_on_subnet_of(*path)) {
-                paths.extend(theirs.map(|it| it.addr()).find(|it| link.is_on_subnet_of(*it)));
-            }
+    /// They are asked before any peer is suspect, so that their answer is here when it counts.
+    fn ask_witnesses(&mut self, now: Duration) {
+        let prompt = self.peers.iter().filter(|peer| peer.unanswered < 2).count();
+        self.halved = (2 * prompt <= self.members.len()).then(|| self.halved.unwrap_or(now));
+        if self.halved.is_some() {
+            let probe = |(link, to, question): &(String, _, _)| Action::Probe {
+                link: link.clone(),
+                to: *to,
+                question: *question,
+            };
+            self.actions.extend(self.witnesses.due(now).map(probe));
         }
-        paths
-    }
-
-    fn probe_kernel(&mut self, now: Duration, position: usize) {
-        let Some(record) = self.members[position].record.as_ref().filter(|_| self.peers[position].in_grace(now)) else {
-            return;
-        };
-        let announcing = record.claims.keys().take(1).flat_map(|address| record.links_for(*address));
-        let probe = announcing.flat_map(|theirs| theirs.addresses.iter().map(|it| (theirs.mac, it.addr()))).find_map(
-            |(to, target)| {
-                self.record.links.iter().find_map(|link| {
-                    let asker = link.addresses.iter().find(|own| own.contains(&target))?.addr();
-                    Some(Action::Probe {
-                        link: link.name.clone(),
-                        to,
-                        question: Question { target, asker, asker_mac: link.mac },
-                    })
-                })
-            },
-        );
-        self.actions.extend(probe);
     }
 
     fn measure_reach(&mut self, now: Duration) {
@@ -450,7 +406,10 @@ impl Node {
             self.settling = false;
             self.announcer.start(now, self.record.claims.keys());
         }
-        let count = self.members.iter().filter(|member| member.health == Health::Alive).count() as u32;
+        let alive = self.members.iter().filter(|member| member.health == Health::Alive).count();
+        let witnessed =
+            2 * alive > self.members.len() || self.halved.is_some_and(|since| self.witnesses.vouch(since, now));
+        let count = 2 * alive as u32 + u32::from(witnessed);
         self.reach.retain(|(when, earlier)| *earlier < count && now.saturating_sub(*when) < REACH_MEMORY);
         self.reach.push_back((now, count));
         let lowest = self.reach.front().map_or(count, |(_, lowest)| *lowest);
@@ -477,6 +436,7 @@ impl Node {
     fn announce(&mut self, now: Duration) {
         let alone = self.members.len() > 1 && self.others().all(|it| self.members[it].health == Health::Dead);
         let due = self.announcer.due(now, alone, |address| !self.settling && self.record.claims.contains_key(address));
-        self.actions.extend(due.into_iter().map(Action::Announce));
+        let announcements: Vec<_> = due.into_iter().flat_map(|unit| self.announcements(unit)).collect();
+        self.actions.extend(announcements);
     }
 }

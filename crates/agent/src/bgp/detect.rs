@@ -1,0 +1,92 @@
+//! BFD with one router.
+
+use std::cell::RefCell;
+use std::net::{SocketAddr, UdpSocket};
+use std::rc::Rc;
+use std::time::Duration;
+
+use marline_kernel::peering::{Receiver, Way};
+use marline_model::bgp::Bfd;
+use marline_wire::bfd::{self, Session, State};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Findings {
+    pub up: bool,
+    pub failures: u64,
+}
+
+/// Runs until it is dropped, and then tells the router that the silence is no failure.
+pub struct Detector {
+    pub way: Way,
+    pub findings: watch::Receiver<Findings>,
+    shared: Rc<Shared>,
+    task: JoinHandle<()>,
+}
+
+struct Shared {
+    session: RefCell<Session>,
+    started: Instant,
+    sender: UdpSocket,
+    to: SocketAddr,
+}
+
+impl Shared {
+    /// A packet that cannot be sent counts as lost.
+    fn send_due(&self) {
+        let packet = self.session.borrow_mut().tick(self.started.elapsed(), fastrand::u32(..));
+        packet.into_iter().for_each(|packet| _ = self.sender.send_to(&packet, self.to));
+    }
+
+    async fn run(self: Rc<Self>, receiver: Receiver, least_hops: u8, findings: watch::Sender<Findings>) {
+        let mut buffer = [0; 64];
+        loop {
+            let deadline =
+                self.session.borrow().deadline().unwrap_or(self.started.elapsed() + Duration::from_secs(3600));
+            tokio::select! {
+                // What has arrived counts before the detection time does.
+                biased;
+                Ok((length, hops)) = receiver.receive(&mut buffer) => if hops >= least_hops.into() {
+                    self.session.borrow_mut().receive(self.started.elapsed(), &buffer[..length]);
+                },
+                () = sleep_until(self.started + deadline) => {}
+            }
+            self.send_due();
+            let mut session = self.session.borrow_mut();
+            findings.send_if_modified(|old| {
+                let new = Findings {
+                    up: session.state() == State::Up,
+                    failures: old.failures + u64::from(session.take_failure()),
+                };
+                std::mem::replace(old, new) != new
+            });
+        }
+    }
+}
+
+impl Detector {
+    pub fn start(way: &Way, settings: Bfd, multihop: bool) -> marline_kernel::Result<Self> {
+        // Over one hop, only a packet that no router has passed on counts (RFC 5881, section 5).
+        let (port, least_hops) =
+            if multihop { (bfd::MULTIHOP_PORT, settings.minimum_ttl) } else { (bfd::PORT, u8::MAX) };
+        let source = way.source()?;
+        let (receiver, sender) = (way.bfd_receiver(source, port)?, way.bfd_sender(source, fastrand::u16(..))?);
+        let session = Session::new(settings, fastrand::u32(1..)).into();
+        let shared = Rc::new(Shared { session, started: Instant::now(), sender, to: way.router(port) });
+        let (found, findings) = watch::channel(Findings::default());
+        let task = tokio::task::spawn_local(shared.clone().run(receiver, least_hops, found));
+        Ok(Self { way: way.clone(), findings, shared, task })
+    }
+}
+
+impl Drop for Detector {
+    fn drop(&mut self) {
+        self.task.abort();
+        for _ in 0..3 {
+            self.shared.session.borrow_mut().shut_down();
+            self.shared.send_due();
+        }
+    }
+}

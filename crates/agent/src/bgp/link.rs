@@ -1,0 +1,178 @@
+//! Keeping a session with one router.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use marline_api::BgpSession;
+use marline_kernel::peering::Way;
+use marline_model::Name;
+use marline_model::bgp::Session;
+use marline_model::net::Interface;
+use marline_wire::bgp::{Local, Notification, Speaker};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::detect::Detector;
+use super::{Outputs, way};
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+/// How long the last words of a session may take.
+const FAREWELL: Duration = Duration::from_secs(1);
+/// After a session this long, the next attempt comes at once.
+const STABLE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub enum Order {
+    Talk(Arc<Session>, Arc<[Interface]>),
+    Remove,
+    /// The agent is stopping, and the kernel goes on forwarding.
+    Restart,
+}
+
+impl Order {
+    /// Whether a connection that was opened for `session` will do.
+    fn continues(&self, session: &Session) -> bool {
+        matches!(self, Self::Talk(new, _) if (&new.peering, &new.password) == (&session.peering, &session.password))
+    }
+}
+
+pub struct Link {
+    name: Name,
+    orders: watch::Receiver<Order>,
+    outputs: watch::Sender<Outputs>,
+    detector: Option<Detector>,
+    last_address: Option<IpAddr>,
+    /// Whether no session has been established yet.
+    restarted: bool,
+}
+
+impl Link {
+    pub fn new(name: Name, orders: watch::Receiver<Order>, outputs: watch::Sender<Outputs>) -> Self {
+        Self { name, orders, outputs, detector: None, last_address: None, restarted: true }
+    }
+
+    pub async fn run(mut self) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            let Order::Talk(session, interfaces) = self.orders.borrow_and_update().clone() else { return };
+            let (mut orders, started) = (self.orders.clone(), Instant::now());
+            let opened = tokio::select! {
+                opened = self.open(&session, &interfaces) => Some(opened),
+                _ = orders.wait_for(|order| !order.continues(&session)) => None,
+            };
+            let outcome = match opened {
+                Some(Ok((way, stream))) => self.talk(&way, stream, &session).await,
+                Some(Err(error)) => Err(error),
+                None => Ok(()),
+            };
+            if let Err(error) = outcome {
+                self.report(None, format!("{error:#}"));
+                retry = if started.elapsed() > STABLE { FIRST_RETRY } else { retry };
+                tokio::select! {
+                    () = sleep(retry.mul_f32(0.75 + fastrand::f32() / 4.0)) => {}
+                    _ = orders.wait_for(|order| !order.continues(&session)) => {}
+                }
+                retry = (2 * retry).min(Duration::from_secs(session.peering.connect_seconds.into()));
+            }
+            if !self.orders.borrow().continues(&session) {
+                (self.detector, retry) = (None, FIRST_RETRY);
+            }
+        }
+    }
+
+    fn report(&self, established: Option<&Speaker>, mut message: String) {
+        if !matches!(*self.orders.borrow(), Order::Talk(..)) {
+            return;
+        }
+        message.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+        let status = BgpSession {
+            router: self.name.to_string(),
+            established: established.is_some(),
+            message,
+            families: established.iter().flat_map(|it| it.families()).map(|family| family.to_string()).collect(),
+            bfd: self.detector.as_ref().map(|it| if it.findings.borrow().up { "Up" } else { "Down" }.into()),
+        };
+        self.outputs.send_if_modified(|all| all.insert(self.name.clone(), status.clone()) != Some(status));
+    }
+
+    /// BFD starts first, since some routers accept no connection until it is up.
+    async fn open(&mut self, session: &Session, interfaces: &[Interface]) -> Result<(Way, TcpStream)> {
+        let way = way::find(&session.peering, interfaces, self.last_address).await?;
+        self.last_address = Some(way.to.ip());
+        if let Some(settings) = session.peering.bfd.filter(|_| self.detector.as_ref().is_none_or(|it| it.way != way)) {
+            self.detector = None;
+            self.detector =
+                Some(Detector::start(&way, settings, way::is_multihop(&way, &session.peering, interfaces))?);
+        }
+        let stream = way::connect(&way, session).await?;
+        Ok((way, stream))
+    }
+
+    /// Runs a connection until the orders end it, or else says why it failed.
+    async fn talk(&mut self, way: &Way, mut stream: TcpStream, session: &Session) -> Result<()> {
+        let Order::Talk(current, interfaces) = self.orders.borrow().clone() else { return Ok(()) };
+        let (started, address) = (Instant::now(), stream.local_addr()?.ip());
+        let others = way::next_hops(address, way, &current, &interfaces);
+        let local = Local { address, others, restarted: self.restarted, forwarding: !current.routes.is_empty() };
+        let mut speaker = Speaker::new(Duration::ZERO, session.peering.clone(), local, current.routes.clone());
+        let mut findings =
+            self.detector.as_ref().map_or_else(|| watch::channel(Default::default()).1, |it| it.findings.clone());
+        let failures = findings.borrow_and_update().failures;
+        let (mut input, mut output, mut ordered) =
+            (vec![0; 16_384], Vec::new(), !self.orders.borrow().continues(session));
+        while speaker.ended().is_none() && !ordered {
+            if speaker.is_established() {
+                self.restarted = false;
+                self.report(Some(&speaker), format!("Established with {}", way.to));
+            }
+            if output.is_empty() {
+                output = speaker.take_output(started.elapsed());
+            }
+            let ((mut reader, mut writer), deadline) = (stream.split(), speaker.deadline());
+            tokio::select! {
+                read = reader.read(&mut input) => match read {
+                    Ok(length @ 1..) => speaker.receive(started.elapsed(), &input[..length]),
+                    _ if speaker.is_established() => bail!("{} closed the connection", way.to),
+                    _ => bail!("{} closed the connection at once; check that it has this node as a neighbour", way.to),
+                },
+                // If it fails, reading says why.
+                Ok(length) = writer.write(&output), if !output.is_empty() => drop(output.drain(..length)),
+                () = sleep_until(started + deadline.unwrap_or_default()), if deadline.is_some() => speaker.tick(started.elapsed()),
+                Ok(()) = findings.changed() => if findings.borrow().failures > failures {
+                    speaker.end(&Notification::BFD_DOWN);
+                },
+                _ = self.orders.changed() => match &*self.orders.borrow() {
+                    order @ Order::Talk(new, interfaces) if order.continues(session) => {
+                        speaker.set_routes(new.routes.clone());
+                        ordered = !speaker.set_next_hops(way::next_hops(address, way, new, interfaces));
+                    }
+                    _ => ordered = true,
+                },
+            }
+        }
+        let failure = speaker.ended().map(|why| anyhow!("{why}"));
+        match *self.orders.borrow() {
+            // Without a NOTIFICATION, the router keeps the routes until the next session (RFC 4724, section 4.2).
+            Order::Restart | Order::Talk(..) if speaker.is_graceful() => {}
+            Order::Restart => speaker.end(&Notification::SHUTDOWN),
+            Order::Talk(..) => speaker.end(&Notification::RECONFIGURED),
+            Order::Remove => speaker.end(&Notification::REMOVED),
+        }
+        if !self.orders.borrow().continues(session) {
+            self.detector = None;
+        }
+        output.extend(speaker.take_output(started.elapsed()));
+        // Closing with bytes unread would send a reset, which can overtake the last words.
+        let farewell = async {
+            stream.write_all(&output).await?;
+            stream.shutdown().await?;
+            tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+        };
+        _ = timeout(FAREWELL, farewell).await;
+        failure.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,119 @@
+//! MetalLB's resources, and their translation into Marline's.
+
+mod specs;
+mod translate;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::core::{ApiResource, DynamicObject, GroupVersionKind};
+use serde_json::{Value, json};
+
+pub use translate::{Note, Translated, Translation, translate};
+
+pub const GROUP: &str = "metallb.io";
+/// Where MetalLB is usually installed.
+pub const NAMESPACE: &str = "metallb-system";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    IpAddressPool,
+    L2Advertisement,
+    BgpAdvertisement,
+    BgpPeer,
+    BfdProfile,
+    Community,
+}
+
+impl Kind {
+    pub const ALL: [Self; 6] = [
+        Self::IpAddressPool,
+        Self::L2Advertisement,
+        Self::BgpAdvertisement,
+        Self::BgpPeer,
+        Self::BfdProfile,
+        Self::Community,
+    ];
+
+    /// In the version that MetalLB stores, which can be read without its conversion webhook.
+    pub fn resource(self) -> ApiResource {
+        let (kind, plural, version) = match self {
+            Self::IpAddressPool => ("IPAddressPool", "ipaddresspools", "v1beta1"),
+            Self::L2Advertisement => ("L2Advertisement", "l2advertisements", "v1beta1"),
+            Self::BgpAdvertisement => ("BGPAdvertisement", "bgpadvertisements", "v1beta1"),
+            Self::BgpPeer => ("BGPPeer", "bgppeers", "v1beta2"),
+            Self::BfdProfile => ("BFDProfile", "bfdprofiles", "v1beta1"),
+            Self::Community => ("Community", "communities", "v1beta1"),
+        };
+        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(GROUP, version, kind), plural)
+    }
+
+    /// A definition for clusters that never had MetalLB. It keeps every field, so that Marline can report those that
+    /// it does not know.
+    pub fn definition(self) -> Value {
+        let ApiResource { version, kind, plural, .. } = self.resource();
+        let open = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let schema = json!({
+            "type": "object",
+            "description": format!("MetalLB's {kind}, as Marline reads it. Mistakes appear as Events."),
+            "properties": {"spec": open, "status": open},
+        });
+        let served = |name: &str| {
+            let schema = json!({"openAPIV3Schema": schema});
+            json!({"name": name, "served": true, "storage": name == version, "schema": schema, "subresources": {"status": {}}})
+        };
+        // The older version of a peer has some of the newer one's fields, under the same names.
+        let versions: Vec<_> =
+            (version != "v1beta1").then_some("v1beta1").into_iter().chain([&*version]).map(served).collect();
+        let names = json!({"kind": kind, "plural": plural, "singular": kind.to_lowercase()});
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{GROUP}")},
+            "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": versions},
+        })
+    }
+}
+
+/// One of MetalLB's objects. It has no `Debug`, since a peer's spec may hold a password.
+#[derive(Clone, PartialEq)]
+pub struct Object {
+    pub kind: Kind,
+    pub namespace: String,
+    pub name: String,
+    pub uid: Option<String>,
+    pub version: Option<String>,
+    /// In seconds since 1970.
+    pub created: i64,
+    pub labels: std::collections::BTreeMap<String, String>,
+    pub spec: Value,
+    pub status: Value,
+}
+
+impl Object {
+    pub fn new(kind: Kind, mut object: DynamicObject) -> Self {
+        let mut take = |field: &str| object.data.get_mut(field).map(Value::take).unwrap_or_default();
+        Self {
+            kind,
+            spec: take("spec"),
+            status: take("status"),
+            namespace: object.metadata.namespace.unwrap_or_default(),
+            name: object.metadata.name.unwrap_or_default(),
+            uid: object.metadata.uid,
+            version: object.metadata.resource_version,
+            created: object.metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+            labels: object.metadata.labels.unwrap_or_default(),
+        }
+    }
+
+    pub fn reference(&self) -> ObjectReference {
+        let resource = self.kind.resource();
+        ObjectReference {
+            api_version: Some(resource.api_version),
+            kind: Some(resource.kind),
+            namespace: Some(self.namespace.clone()),
+            name: Some(self.name.clone()),
+            uid: self.uid.clone(),
+            resource_version: self.version.clone(),
+            ..ObjectReference::default()
+        }
+    }
+}

@@ -1,0 +1,81 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use marline_api::ClusterNetworkSpec;
+use marline_api::metallb::{self, Object};
+
+use super::{Pool, Pools};
+use crate::Name;
+use crate::bgp::{Password, PasswordSource, Router};
+
+/// All pools and routers, whether they were written as Marline's resources or as MetalLB's.
+#[derive(Clone, Default, PartialEq)]
+pub struct Configuration {
+    pub pools: Pools,
+    /// Or what is wrong with each.
+    pub routers: BTreeMap<Name, Result<Router, String>>,
+    /// The objects behind the pools that are MetalLB's.
+    pub borrowed_pools: BTreeMap<Name, Object>,
+    /// The objects behind the routers that are MetalLB's.
+    pub borrowed_routers: BTreeMap<Name, ObjectReference>,
+    pub notes: Vec<Note>,
+}
+
+/// Something that one of MetalLB's objects asks for and does not get.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    pub object: ObjectReference,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Configuration {
+    /// One of Marline's own pools or routers stands in for MetalLB's of the same name, so they can be replaced one by
+    /// one with no gap.
+    pub fn new(
+        settings: &ClusterNetworkSpec,
+        mut pools: BTreeMap<Name, Pool>,
+        routers: BTreeMap<Name, Result<Router, String>>,
+        objects: &[&Object],
+    ) -> Self {
+        let namespace = settings.load_balancer.as_ref().and_then(|it| it.metallb_namespace.as_deref());
+        let translation = metallb::translate(objects, namespace);
+        let mut all = Self { routers, ..Self::default() };
+        let note = |object: &Object, reason, message| Note { object: object.reference(), reason, message };
+        let replaced =
+            |object: &Object, kind| note(object, "Replaced", format!("{kind} {} counts in its place", object.name));
+        all.notes.extend(translation.notes.into_iter().map(|it| note(it.object, it.reason, it.message)));
+        for metallb::Translated { source, spec } in translation.pools {
+            let name = Name::from(source.name.as_str());
+            if pools.contains_key(&name) {
+                all.notes.push(replaced(source, "LoadBalancerPool"));
+                continue;
+            }
+            pools.insert(
+                name.clone(),
+                spec.map_or_else(|why| Pool::unreadable(&why), |spec| Pool::read(&spec, &[], source.created)),
+            );
+            all.borrowed_pools.insert(name, source.clone());
+        }
+        all.pools = Pools::new(pools);
+        for (name, source) in &all.borrowed_pools {
+            let problem = all.pools.get(name).and_then(|(_, pool)| pool.problem.clone());
+            all.notes.extend(problem.map(|problem| note(source, problem.reason, problem.message)));
+        }
+        for metallb::Translated { source, spec } in translation.routers {
+            let name = Name::from(source.name.as_str());
+            if all.routers.contains_key(&name) {
+                all.notes.push(replaced(source, "BGPRouter"));
+                continue;
+            }
+            let router = spec.and_then(|(spec, password)| {
+                let router = Router::read(&spec)?;
+                let plain = password.map(|password| PasswordSource::Plain(Password(password.into_bytes())));
+                Ok(Router { borrowed: true, password: plain.or(router.password), ..router })
+            });
+            all.routers.insert(name.clone(), router);
+            all.borrowed_routers.insert(name, source.reference());
+        }
+        all
+    }
+}

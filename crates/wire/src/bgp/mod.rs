@@ -1,0 +1,26 @@
+//! A BGP-4 speaker (RFC 4271) that announces routes and takes none in.
+
+mod message;
+mod open;
+mod session;
+mod update;
+
+pub use message::Notification;
+pub use session::{Local, Speaker};
+
+use marline_model::net::Family;
+
+const HEADER: usize = 19;
+const MAX_MESSAGE: usize = 4096;
+/// Stands for an ASN that does not fit into two bytes (RFC 6793).
+const AS_TRANS: u16 = 23_456;
+const UNICAST: u8 = 1;
+
+/// The address family identifier.
+fn afi(family: Family) -> [u8; 2] {
+    [0, if family == Family::V4 { 1 } else { 2 }]
+}
+
+fn family_of(identifier: [u8; 2]) -> Option<Family> {
+    Family::BOTH.into_iter().find(|family| afi(*family) == identifier)
+}
