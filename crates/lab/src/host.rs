@@ -53,7 +53,11 @@ pub fn run(command: &mut Command, input: &str) -> Result<String> {
     Ok(stdout.into_owned())
 }
 
-impl Host<'_> {
+impl<'a> Host<'a> {
+    pub fn lab(&self) -> &'a Lab {
+        self.lab
+    }
+
     pub fn name(&self) -> String {
         self.role.to_string()
     }

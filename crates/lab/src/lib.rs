@@ -48,6 +48,10 @@ impl Home {
         Ok(Self { dir: std::path::absolute(dir)?, marline: marline.canonicalize()? })
     }
 
+    fn programs(&self) -> PathBuf {
+        self.dir.join("programs")
+    }
+
     fn lab_dir(&self, name: &Name) -> PathBuf {
         self.dir.join("labs").join(name.as_str())
     }
@@ -165,6 +169,11 @@ impl Drop for Lab {
 impl Lab {
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// The folder with the programs that were fetched for all labs.
+    pub fn programs(&self) -> PathBuf {
+        self.home.programs()
     }
 
     /// The administrator's kubeconfig, which works on the lab's hosts.

@@ -20,7 +20,7 @@ const SYSTEM: [(&str, &str); 6] = [
 
 /// Finds or fetches every program, and gives each with its name.
 pub(crate) fn gather(home: &Home, spec: &Spec, progress: &dyn Fn(&str)) -> Result<Vec<(&'static str, PathBuf)>> {
-    let cache = home.dir.join("programs");
+    let cache = home.programs();
     let search: Vec<_> = spec.programs.iter().cloned().chain([cache.clone()]).chain(programs::search_path()).collect();
     let mut tools = vec![("marline", home.marline.clone())];
     for (name, package) in SYSTEM {

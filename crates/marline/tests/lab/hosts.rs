@@ -38,17 +38,19 @@ pub fn start_agent(node: Host) {
         .unwrap();
 }
 
-fn start_controller(control: Host, name: &str) {
+pub fn start_controller(control: Host, name: &str) {
     control.spawn(name, &["marline", "controller", "--kubeconfig", "/run/marline.conf"]).unwrap();
 }
 
 pub fn stop_agent(world: &World, node: &str, signal: Signal) {
-    world.signal_agent(node, signal);
-    becomes(None, || world.agent(node));
+    world.host(node).stop("agent", signal).unwrap();
 }
 
 pub fn start(spec: Spec) -> World {
-    let lab = home().up_temporary(Spec { network: false, ..spec }).unwrap();
+    install(home().up_temporary(Spec { network: false, ..spec }).unwrap())
+}
+
+pub fn install(lab: Lab) -> World {
     let control = lab.host("control").unwrap();
     control
         .sh("marline manifests --no-workloads | kubectl apply -f -; kubectl wait crd --all --for=condition=Established")
@@ -208,7 +210,7 @@ fn peers_answer_for_a_holder_that_restarts(world: &World) {
     world.kubectl("delete service/planned");
 }
 
-fn without_api_server(world: &World, test: impl FnOnce()) {
+pub fn without_api_server(world: &World, test: impl FnOnce()) {
     let control = world.host("control");
     control.stop("kube-apiserver", Signal::SIGKILL).unwrap();
     test();

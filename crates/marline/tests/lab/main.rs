@@ -40,7 +40,7 @@ struct Suite {
     tests: &'static [&'static [Test]],
 }
 
-const SUITES: [Suite; 4] = [
+const SUITES: [Suite; 6] = [
     Suite {
         name: "dual",
         start: World::installed,
@@ -51,7 +51,7 @@ const SUITES: [Suite; 4] = [
             services::TESTS,
             flows::TESTS,
             packets::TESTS,
-            balancer::TESTS,
+            balancer::pools::TESTS,
             restarts::TESTS,
         ],
     },
@@ -71,6 +71,31 @@ const SUITES: [Suite; 4] = [
         name: "host-services",
         start: hosts::start,
         tests: &[paths::TESTS, hosts::TESTS, flows::WITH_HOST_SERVICES, differential::TESTS],
+    },
+    Suite {
+        name: "balancer",
+        start: hosts::start,
+        tests: &[
+            balancer::pools::WITH_HOST_SERVICES,
+            balancer::layer2::TESTS,
+            balancer::nodes::TESTS,
+            balancer::bgp::TESTS,
+            balancer::metallb::TESTS,
+            balancer::hetzner::TESTS,
+            balancer::layer2::OUTAGE,
+        ],
+    },
+    Suite {
+        name: "alone",
+        start: balancer::start_alone,
+        tests: &[
+            balancer::pools::TESTS,
+            balancer::layer2::TESTS,
+            balancer::nodes::TESTS,
+            balancer::bgp::TESTS,
+            balancer::metallb::TESTS,
+            balancer::hetzner::TESTS,
+        ],
     },
 ];
 

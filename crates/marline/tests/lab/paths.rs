@@ -138,8 +138,12 @@ pub fn an_address_fails_over_and_stays_when_the_node_returns(world: &World) {
     {
         // Under the policy Local, the pod that answers is on the holder.
         let answering = || world.client.reaches(Protocol::Tcp, (address, 80)).replace("web-", "node");
-        let first = answering();
-        assert_eq!(world.holder(address), first);
+        // Another proxy may still have the rules of the last Service with this address.
+        let first = eventually("the holder to answer", || {
+            let holder = (answering(), world.holder(address)).1;
+            let pods = world.client.servers(Protocol::Tcp, (address, 80), 20);
+            if pods == holder.replace("node", "web-") { Ok(holder) } else { Err(pods) }
+        });
         world.host(&first).fail(failure).unwrap();
         let second = answering();
         assert_ne!(second, first);

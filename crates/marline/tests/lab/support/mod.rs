@@ -2,6 +2,8 @@
 
 pub mod net;
 
+mod frames;
+
 use std::fmt::Debug;
 use std::fs::{self, File};
 use std::net::{IpAddr, UdpSocket};

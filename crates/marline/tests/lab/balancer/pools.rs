@@ -1,26 +1,65 @@
 //! Pools and addresses.
 
 use marline_model::net::Protocol;
-use serde_json::{Value, json};
+use nix::sys::signal::Signal;
 
-use crate::support::*;
+use super::*;
 
 crate::tests![
     a_bad_pool_says_why_and_the_others_work,
     a_waiting_service_says_why_and_gets_the_next_free_address,
     a_pool_that_only_allocates_is_not_announced,
+    replacing_a_pools_range_renumbers_only_on_request,
+    pools_select_by_namespace_and_services_by_class,
     nothing_is_assigned_while_metallb_runs,
 ];
 
-const ASSIGNED: &str = "marline.dev/AddressAssigned";
+pub const WITH_HOST_SERVICES: &[crate::Test] = &[("pools_can_be_applied_before_anything_runs", applied_early)];
 
-fn from_pool(name: &str, pool: &str) -> Value {
-    let spec = json!({"type": "LoadBalancer", "ipFamilyPolicy": "SingleStack", "selector": {"app": "web"}});
-    merged(service(name, spec), json!({"metadata": {"annotations": {"marline.dev/pool": pool}}}))
+fn applied_early(world: &World) {
+    let control = world.host("control");
+    control.stop("controller", Signal::SIGTERM).unwrap();
+    world.nodes.iter().for_each(|node| hosts::stop_agent(world, &node.name, Signal::SIGTERM));
+    let good = pool("good", json!({"addresses": ["198.18.0.230"], "autoAssign": false}));
+    world.apply(&[from_pool("early", "good"), pool("bad", json!({"addresses": ["198.18.0.300"]})), good]);
+    hosts::start_controller(control, "controller");
+    world.lab.nodes().for_each(hosts::start_agent);
+    world.client.reaches(Protocol::Tcp, (world.ingress("early")[0], 80));
+    says(world, "lbpool/bad", "Ready", "InvalidAddresses", "\"198.18.0.300\" is not an address");
+    world.kubectl("delete lbpool/bad lbpool/good service/early");
 }
 
-fn has_event(world: &World, object: &str, text: &str) {
-    becomes(true, || world.kubectl(&format!("describe {object}")).split("Events:").nth(1).unwrap().contains(text));
+fn replacing_a_pools_range_renumbers_only_on_request(world: &World) {
+    let with = |range| pool("edited", json!({"addresses": [range], "autoAssign": false}));
+    world.apply(&[with("198.18.0.230/31"), from_pool("old", "edited")]);
+    let old = world.ingress("old");
+    world.client.reaches(Protocol::Tcp, (old[0], 80));
+    let load = world.client.load((old[0], 80));
+    world.apply(&[with("198.18.0.240/31")]);
+    says(world, "service/old", ASSIGNED, "OutsidePool", "198.18.0.230 goes on working");
+    world.apply(&[from_pool("new", "edited")]);
+    assert_eq!((world.ingress("new")[0].to_string(), world.ingress("old")), ("198.18.0.240".into(), old.clone()));
+    assert_eq!(world.answering(old[0]), world.holder(old[0]));
+    load.finish("while the pool was edited");
+
+    world.kubectl("annotate service/old marline.dev/addresses=198.18.0.241");
+    says(world, "service/old", ASSIGNED, "Assigned", "198.18.0.241 from pool edited");
+    world.client.reaches(Protocol::Tcp, ([198, 18, 0, 241], 80));
+    world.kubectl("delete lbpool/edited service/old service/new");
+}
+
+fn pools_select_by_namespace_and_services_by_class(world: &World) {
+    let gold = json!({"addresses": ["198.18.0.230/31"], "priority": 1, "namespaceSelectors": [{"matchLabels": {"tier": "gold"}}]});
+    let classed = |name, class| with_spec(from_pool(name, ""), json!({"loadBalancerClass": class}));
+    world.apply(&[pool("gold", gold), from_pool("wishful", "gold"), classed("other", "example.com/other")]);
+    says(world, "service/wishful", ASSIGNED, "PoolNotAllowed", "only for other namespaces");
+    world.kubectl("label namespace/default tier=gold");
+    says(world, "service/wishful", ASSIGNED, "Assigned", "198.18.0.230");
+    assert_eq!(world.get("service/other")["status"], json!({"loadBalancer": {}}));
+    world.apply(&[settings(json!({"loadBalancer": {"classes": ["example.com/other"]}}))]);
+    says(world, "service/other", ASSIGNED, "Assigned", "198.18.0.231 from pool gold");
+    world.kubectl("label namespace/default tier-");
+    world.kubectl("delete lbpool/gold service/wishful service/other clusternetwork/default");
 }
 
 fn a_bad_pool_says_why_and_the_others_work(world: &World) {
