@@ -59,6 +59,7 @@ impl<'a> Frr<'a> {
         host.sh("grep -q ^frrvty: /etc/group || echo frrvty:x:64179:root >>/etc/group
             mountpoint -q /var/tmp || mount -t tmpfs tmpfs /var/tmp
             mkdir -p /run/frr /etc/frr; touch /etc/frr/vtysh.conf")?;
+        fs::copy(unpacked(host, "frr", "etc/pam.d/frr")?, host.path("/etc/pam.d/frr")?)?;
         let frr = Self(host);
         for daemon in Self::DAEMONS {
             let program = unpacked(host, "frr", &format!("usr/lib/frr/{daemon}"))?;

@@ -19,6 +19,8 @@ const DEMAND: u8 = 0x02;
 const MULTIPOINT: u8 = 0x01;
 /// The least time between packets while a session is not up (section 6.8.3).
 const SLOW: Duration = Duration::from_secs(1);
+/// How long a session that may have been paused waits for the router to say so.
+const LISTEN: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -78,11 +80,14 @@ pub struct Session {
     /// When the last packet was sent, and its share of the interval, in hundredths. `None` makes one due at once.
     sent: Option<(Duration, u32)>,
     failed: bool,
+    /// Whether it has sent nothing yet, and may continue the session of an earlier process.
+    resuming: bool,
+    paused: bool,
 }
 
 impl Session {
-    /// `discriminator` must be random, and not zero.
-    pub fn new(settings: Bfd, discriminator: u32) -> Self {
+    /// `discriminator` must be random, and not zero. Time starts at zero.
+    pub fn new(settings: Bfd, discriminator: u32, resuming: bool) -> Self {
         let (state, diagnostic) = (State::Down, Diagnostic::None);
         Self {
             settings,
@@ -94,6 +99,8 @@ impl Session {
             owes_final: false,
             sent: None,
             failed: false,
+            resuming,
+            paused: false,
         }
     }
 
@@ -112,6 +119,12 @@ impl Session {
         self.enter(State::AdminDown, Diagnostic::AdminDown);
     }
 
+    /// Makes the next packet ask the router to wait as long as it keeps the routes of a restart, with the session up.
+    /// Shutting down would not do: some routers, such as BIRD 2.0, take that for a failure.
+    pub fn pause(&mut self) {
+        (self.paused, self.polling, self.owes_final, self.sent) = (true, true, false, None);
+    }
+
     fn enter(&mut self, state: State, diagnostic: Diagnostic) {
         (self.state, self.diagnostic, self.polling, self.sent) = (state, diagnostic, state == State::Up, None);
     }
@@ -119,13 +132,20 @@ impl Session {
     fn wanted(&self) -> (Duration, Duration) {
         let [transmit, receive] = [self.settings.transmit_milliseconds, self.settings.receive_milliseconds]
             .map(|it| Duration::from_millis(it.into()));
+        let pause = Duration::from_secs(crate::bgp::RESTART_SECONDS.into()) / self.settings.multiplier.into();
+        let transmit = if self.paused { transmit.max(pause) } else { transmit };
         (if self.state == State::Up { transmit } else { transmit.max(SLOW) }, receive)
     }
 
     pub fn receive(&mut self, now: Duration, datagram: &[u8]) {
-        let is_ours =
-            |packet: &Packet| [0, self.discriminator].contains(&packet.yours) && self.state != State::AdminDown;
-        let Some(packet) = Packet::parse(datagram).filter(is_ours) else { return };
+        let Some(packet) = Packet::parse(datagram).filter(|_| self.state != State::AdminDown) else { return };
+        if std::mem::take(&mut self.resuming) && packet.yours != 0 {
+            (self.discriminator, self.state) =
+                (packet.yours, if packet.state == State::Up { State::Init } else { State::Down });
+        }
+        if ![0, self.discriminator].contains(&packet.yours) {
+            return;
+        }
         self.remote = Some((packet, now));
         self.polling &= packet.flags & FINAL == 0;
         self.owes_final |= packet.flags & POLL != 0;
@@ -152,7 +172,11 @@ impl Session {
     fn next_packet(&self) -> Option<Duration> {
         let remote = self.remote.map(|(packet, _)| packet);
         let Some((sent, share)) = self.sent.filter(|_| !self.owes_final) else {
-            return (remote.is_some() || !self.settings.passive).then_some(Duration::ZERO);
+            return (remote.is_some() || !self.settings.passive).then_some(if self.resuming {
+                LISTEN
+            } else {
+                Duration::ZERO
+            });
         };
         let on_demand =
             |it: Packet| it.flags & DEMAND != 0 && (self.state, it.state) == (State::Up, State::Up) && !self.polling;
@@ -174,6 +198,7 @@ impl Session {
             }
         }
         self.next_packet().filter(|due| now >= *due)?;
+        self.resuming = false;
         let flags = if std::mem::take(&mut self.owes_final) {
             FINAL
         } else {
@@ -210,7 +235,7 @@ mod tests {
     }
 
     fn up() -> [Session; 2] {
-        let mut pair = [Session::new(SETTINGS, 1), Session::new(Bfd { passive: true, ..SETTINGS }, 2)];
+        let mut pair = [Session::new(SETTINGS, 1, false), Session::new(Bfd { passive: true, ..SETTINGS }, 2, false)];
         run(&mut pair, 0..10, true);
         assert!(pair.iter().all(|it| it.state == State::Up && !it.polling));
         pair
@@ -236,6 +261,27 @@ mod tests {
         run(pair, 10..11, true);
         run(pair, 11..5000, false);
         assert_eq!((pair[1].state(), pair[1].take_failure()), (State::Down, false));
+    }
+
+    #[test]
+    fn a_new_process_continues_a_paused_session_and_failures_are_quick_again() {
+        let pair = &mut up();
+        pair[0].pause();
+        run(pair, 10..11, true);
+        run(pair, 11..1500, false);
+        pair[0] = Session::new(SETTINGS, 7, true);
+        run(pair, 1500..5000, true);
+        assert!(pair.iter_mut().all(|it| it.state == State::Up && !it.take_failure()));
+        run(pair, 5000..5901, false);
+        assert!(pair[1].take_failure());
+
+        let pair = &mut up();
+        pair[0].pause();
+        run(pair, 10..11, true);
+        run(pair, 11..30_000, false);
+        assert!(!pair[1].take_failure());
+        run(pair, 30_000..30_020, false);
+        assert!(pair[1].take_failure());
     }
 
     #[test]

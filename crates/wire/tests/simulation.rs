@@ -198,6 +198,19 @@ fn a_silent_holder_is_replaced_and_takes_nothing_back() {
 }
 
 #[test]
+fn one_failure_soon_after_another_moves_nothing_back_either() {
+    let (mut cluster, _) = settled(3, 20);
+    for node in [0, 1, 2, 0, 2, 1] {
+        cluster.sides[node] = 1;
+        cluster.run(1500);
+        let apart = cluster.holders();
+        cluster.sides[node] = 0;
+        cluster.run(600);
+        cluster.stays(1000, &apart);
+    }
+}
+
+#[test]
 fn of_two_halves_the_one_that_hears_the_router_keeps_every_address() {
     for (count, cut) in [(2, 0..1), (2, 1..2), (4, 0..2), (4, 2..4)] {
         let (mut cluster, _) = settled(count, 20);

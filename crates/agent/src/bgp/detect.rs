@@ -18,9 +18,18 @@ pub struct Findings {
     pub failures: u64,
 }
 
+#[derive(Clone, PartialEq)]
+pub struct Path {
+    pub way: Way,
+    pub settings: Bfd,
+    pub multihop: bool,
+}
+
 /// Runs until it is dropped, and then tells the router that the silence is no failure.
 pub struct Detector {
-    pub way: Way,
+    pub path: Path,
+    /// Whether the next agent is to continue the session.
+    pub pauses: bool,
     pub findings: watch::Receiver<Findings>,
     shared: Rc<Shared>,
     task: JoinHandle<()>,
@@ -67,17 +76,20 @@ impl Shared {
 }
 
 impl Detector {
-    pub fn start(way: &Way, settings: Bfd, multihop: bool) -> marline_kernel::Result<Self> {
+    pub fn start(path: Path, resuming: bool) -> marline_kernel::Result<Self> {
+        let Path { ref way, settings, multihop } = path;
         // Over one hop, only a packet that no router has passed on counts (RFC 5881, section 5).
         let (port, least_hops) =
             if multihop { (bfd::MULTIHOP_PORT, settings.minimum_ttl) } else { (bfd::PORT, u8::MAX) };
         let source = way.source()?;
-        let (receiver, sender) = (way.bfd_receiver(source, port)?, way.bfd_sender(source, fastrand::u16(..))?);
-        let session = Session::new(settings, fastrand::u32(1..)).into();
+        // A session keeps its source port, also when another agent continues it.
+        let own_port = marline_model::fingerprint(way.to.to_string().as_bytes()) as u16;
+        let (receiver, sender) = (way.bfd_receiver(source, port)?, way.bfd_sender(source, own_port)?);
+        let session = Session::new(settings, fastrand::u32(1..), resuming).into();
         let shared = Rc::new(Shared { session, started: Instant::now(), sender, to: way.router(port) });
         let (found, findings) = watch::channel(Findings::default());
         let task = tokio::task::spawn_local(shared.clone().run(receiver, least_hops, found));
-        Ok(Self { way: way.clone(), findings, shared, task })
+        Ok(Self { path, pauses: false, findings, shared, task })
     }
 }
 
@@ -85,7 +97,8 @@ impl Drop for Detector {
     fn drop(&mut self) {
         self.task.abort();
         for _ in 0..3 {
-            self.shared.session.borrow_mut().shut_down();
+            let last_word = if self.pauses { Session::pause } else { Session::shut_down };
+            last_word(&mut self.shared.session.borrow_mut());
             self.shared.send_due();
         }
     }

@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::detect::Detector;
+use super::detect::{Detector, Path};
 use super::{Outputs, way};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -79,7 +79,7 @@ impl Link {
                 retry = (2 * retry).min(Duration::from_secs(session.peering.connect_seconds.into()));
             }
             if !self.orders.borrow().continues(&session) {
-                (self.detector, retry) = (None, FIRST_RETRY);
+                retry = FIRST_RETRY;
             }
         }
     }
@@ -103,10 +103,11 @@ impl Link {
     async fn open(&mut self, session: &Session, interfaces: &[Interface]) -> Result<(Way, TcpStream)> {
         let way = way::find(&session.peering, interfaces, self.last_address).await?;
         self.last_address = Some(way.to.ip());
-        if let Some(settings) = session.peering.bfd.filter(|_| self.detector.as_ref().is_none_or(|it| it.way != way)) {
+        let multihop = way::is_multihop(&way, &session.peering, interfaces);
+        let path = session.peering.bfd.map(|settings| Path { way: way.clone(), settings, multihop });
+        if path.as_ref() != self.detector.as_ref().map(|it| &it.path) {
             self.detector = None;
-            self.detector =
-                Some(Detector::start(&way, settings, way::is_multihop(&way, &session.peering, interfaces))?);
+            self.detector = path.map(|path| Detector::start(path, self.restarted)).transpose()?;
         }
         let stream = way::connect(&way, session).await?;
         Ok((way, stream))
@@ -162,8 +163,10 @@ impl Link {
             Order::Talk(..) => speaker.end(&Notification::RECONFIGURED),
             Order::Remove => speaker.end(&Notification::REMOVED),
         }
-        if !self.orders.borrow().continues(session) {
-            self.detector = None;
+        if matches!(*self.orders.borrow(), Order::Restart)
+            && let Some(mut detector) = self.detector.take()
+        {
+            detector.pauses = speaker.ended().is_none();
         }
         output.extend(speaker.take_output(started.elapsed()));
         // Closing with bytes unread would send a reset, which can overtake the last words.

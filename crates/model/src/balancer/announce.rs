@@ -36,16 +36,21 @@ pub fn plan(cluster: Cluster, services: &BTreeMap<Name, Balanced>) -> Plan {
             }
         }
     }
-    for service in services.values() {
-        for assignment in &service.assignments {
-            let unit = cluster.configuration.pools.of(assignment).map(|(_, pool)| pool.unit(assignment.address));
-            let candidates = unit.and_then(|unit| plan.addresses.get_mut(&unit));
-            // A Service with no endpoint has no say, so that the others on its address go on working.
-            if let (Some(candidates), Served::On(nodes)) = (candidates, service.served(Family::of(assignment.address)))
-            {
-                candidates.only = Some(candidates.only.as_ref().map_or_else(|| nodes.clone(), |so_far| so_far & nodes));
-            }
+    // A Service with no endpoint has no say while another on its address has one.
+    let (mut answering, mut starved) = (BTreeSet::new(), BTreeSet::new());
+    for (service, assignment) in
+        services.values().flat_map(|service| service.assignments.iter().map(move |it| (service, it)))
+    {
+        let Some((_, pool)) = cluster.configuration.pools.of(assignment) else { continue };
+        let (unit, served) = (pool.unit(assignment.address), service.served(Family::of(assignment.address)));
+        answering.extend(served.is_somewhere().then_some(unit));
+        starved.extend(service.local.then_some(unit));
+        if let (Some(candidates), Served::On(nodes)) = (plan.addresses.get_mut(&unit), served) {
+            candidates.only = Some(candidates.only.as_ref().map_or_else(|| nodes.clone(), |so_far| so_far & nodes));
         }
+    }
+    for unit in starved.difference(&answering) {
+        plan.addresses.entry(*unit).and_modify(|candidates| candidates.only = Some(BTreeSet::new()));
     }
     plan
 }
@@ -97,7 +102,8 @@ mod tests {
         fixture.set_services([
             balanced("198.18.0.1", on("a b")),
             balanced("198.18.0.1", Served::Everywhere),
-            balanced("198.18.0.1", Served::Nowhere),
+            Balanced { local: true, ..balanced("198.18.0.1", Served::Nowhere) },
+            Balanced { local: true, ..balanced("198.18.0.2", Served::Nowhere) },
             balanced("198.18.0.1", on("b c")),
             balanced("198.18.0.11@lan", Served::Everywhere),
             balanced("198.51.100.1@lan", Served::Everywhere),
@@ -106,8 +112,8 @@ mod tests {
         ]);
         let plan = plan(fixture.cluster(), &fixture.services);
         assert_eq!(listed(plan.nodes.keys()), "a");
-        assert_eq!(listed(plan.addresses.keys()), "198.18.0.1, 198.51.100.1");
-        assert_eq!(plan.addresses.values().next().unwrap().only, Some(["b".into()].into()));
+        assert_eq!(listed(plan.addresses.keys()), "198.18.0.1, 198.18.0.2, 198.51.100.1");
+        assert_eq!(json!(plan.addresses.values().map(|it| &it.only).collect::<Vec<_>>()), json!([["b"], [], null]));
     }
 
     #[test]

@@ -74,6 +74,8 @@ pub struct Balanced {
     pub assignments: Vec<Assignment>,
     pub external_ips: Vec<IpAddr>,
     pub labels: Labels,
+    /// Whether it has `externalTrafficPolicy: Local`.
+    pub local: bool,
     /// In IPv4 and in IPv6.
     pub served: [Served; 2],
 }

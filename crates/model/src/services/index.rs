@@ -182,6 +182,7 @@ impl Index {
             assignments,
             external_ips,
             labels,
+            local: service.external_local,
             served: self.served(name),
         })
     }

@@ -10,6 +10,8 @@ pub use session::{Local, Speaker};
 
 use marline_model::net::Family;
 
+/// How long a router keeps the routes of an agent that is away. A node that was switched off draws traffic this long.
+pub(crate) const RESTART_SECONDS: u16 = 30;
 const HEADER: usize = 19;
 const MAX_MESSAGE: usize = 4096;
 /// Stands for an ASN that does not fit into two bytes (RFC 6793).

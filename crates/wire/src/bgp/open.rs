@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use marline_model::net::Family;
 
 use super::message::{Kind, Notification, frame};
-use super::{AS_TRANS, UNICAST, afi, family_of};
+use super::{AS_TRANS, RESTART_SECONDS, UNICAST, afi, family_of};
 use crate::reader::Reader;
 
 const VERSION: u8 = 4;
@@ -17,8 +17,6 @@ const ROUTE_REFRESH: u8 = 2;
 const EXTENDED_NEXT_HOP: u8 = 5;
 const GRACEFUL_RESTART: u8 = 64;
 const FOUR_BYTE_ASN: u8 = 65;
-/// How long a router keeps the routes of an agent that is away. A node that was switched off draws traffic this long.
-const RESTART_SECONDS: u16 = 30;
 /// IPv4 unicast routes with IPv6 next hops.
 const IPV4_OVER_IPV6: [u8; 6] = [0, 1, 0, UNICAST, 0, 2];
 

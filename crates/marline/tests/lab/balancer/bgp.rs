@@ -166,8 +166,7 @@ fn routers_may_be_hops_away_or_on_the_node_itself(world: &World) {
     let far = sessions("198.18.0.1", 64512, "multihop; source address 198.19.0.2; bfd on;")
         + "protocol bfd { multihop { interval 100 ms; }; }";
     let far = Bird::start(world.host("client"), &far).unwrap();
-    let own =
-        "protocol bgp agent { local as 64500; neighbor 127.0.0.1 as 64512; multihop; passive; ipv4 { import all; }; }";
+    let own = "protocol bgp agent { local as 64500; neighbor 127.0.0.1 as 64512; multihop; passive; ipv4 { import all; export none; }; }";
     let own = Bird::start(world.host("node1"), own).unwrap();
     world.apply(&[
         router("far", json!({"address": "198.19.0.2", "bfd": {"minimumTTL": 2}})),

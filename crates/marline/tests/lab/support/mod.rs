@@ -37,7 +37,11 @@ pub fn lab_name(purpose: &str) -> Name {
 #[track_caller]
 pub fn eventually<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
     let attempt = || attempt().map_err(|error| anyhow::anyhow!("{error:?}"));
-    match marline_lab::wait_until(what, Duration::from_secs(90), attempt) {
+    match marline_lab::wait_until(
+        what,
+        Duration::from_secs(std::env::var("PAT").map_or(90, |it| it.parse().unwrap())),
+        attempt,
+    ) {
         Ok(value) => value,
         Err(error) => panic!("{error:#}"),
     }
@@ -122,10 +126,15 @@ impl Drop for World {
                 "--request-timeout=5s",
             ];
             eprintln!("{}", self.lab.kubectl(&logs, "").unwrap_or_default());
-            self.lab
-                .nodes()
-                .filter(|node| node.log_path("agent").exists())
-                .for_each(|node| eprintln!("{}", node.log_tail("agent")));
+            for (host, name) in self
+                .lab
+                .hosts()
+                .flat_map(|host| ["agent", "controller", "bird", "bgpd", "zebra"].map(|name| (host, name)))
+            {
+                if host.log_path(name).exists() {
+                    eprintln!("{}", host.log_tail(name));
+                }
+            }
         }
     }
 }

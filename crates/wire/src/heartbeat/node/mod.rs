@@ -410,6 +410,11 @@ impl Node {
         let witnessed =
             2 * alive > self.members.len() || self.halved.is_some_and(|since| self.witnesses.vouch(since, now));
         let count = 2 * alive as u32 + u32::from(witnessed);
+        // Once everybody is back and agrees, the past must not count against this node in the next failure.
+        let agreed = |it: usize| self.members[it].current && self.peers[it].acknowledged == self.digest;
+        if alive == self.members.len() && !self.dirty && self.outcome.contested.is_empty() && self.others().all(agreed) {
+            self.reach.clear();
+        }
         self.reach.retain(|(when, earlier)| *earlier < count && now.saturating_sub(*when) < REACH_MEMORY);
         self.reach.push_back((now, count));
         let lowest = self.reach.front().map_or(count, |(_, lowest)| *lowest);
