@@ -1,6 +1,8 @@
 //! Benchmarks. Each runs Marline and a peer in the same lab, and judges by their ratio. `docs/performance.md` has the
 //! methods and the figures.
 
+mod api;
+mod failover;
 mod report;
 mod services;
 
@@ -25,11 +27,17 @@ struct Cli {
 enum Benchmark {
     /// Services, beside kube-proxy
     Services(services::Options),
+    /// Failover of LoadBalancer addresses, beside keepalived
+    Failover(failover::Options),
 }
 
 fn main() -> ExitCode {
-    let Cli { marline, benchmark: Benchmark::Services(options) } = Cli::parse();
-    match Home::new(&marline).and_then(|home| services::run(&home, &options)) {
+    let Cli { marline, benchmark } = Cli::parse();
+    let run = |home| match benchmark {
+        Benchmark::Services(options) => services::run(&home, &options),
+        Benchmark::Failover(options) => failover::run(&home, &options),
+    };
+    match Home::new(&marline).and_then(run) {
         Ok(report) => report.finish(),
         Err(error) => {
             eprintln!("error: {error:#}");

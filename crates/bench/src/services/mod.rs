@@ -51,7 +51,7 @@ pub fn run(home: &Home, options: &Options) -> Result<Report> {
     rig.node().in_network(|| {
         let mut created = 0;
         for count in [1, 1_000, 10_000, 30_000].into_iter().filter(|count| *count <= options.up_to) {
-            rig.write((created..count).flat_map(ordinary))?;
+            rig.api.write((created..count).flat_map(ordinary))?;
             created = count;
             // Beyond these sizes, each of kube-proxy's modes takes longer than ten minutes.
             let peers = [("nftables", 10_000), ("iptables", 1_000)]
@@ -172,7 +172,7 @@ fn measure(
 fn one_large_service(rig: &Rig, endpoints: u32) -> Result<Figures> {
     let (both, number) = ([TCP[0], ("few", "TCP", 81)], SPECIAL_SERVICE);
     let slices = (0..endpoints / 100).map(|part| slice(number, part + 1, TCP, part * 100..(part + 1) * 100));
-    rig.write(slices.chain([service(number, &both), slice(number, 0, &both, 0..0)]))?;
+    rig.api.write(slices.chain([service(number, &both), slice(number, 0, &both, 0..0)]))?;
     let (size, few) = (format!("1 Service, {endpoints} endpoints"), SocketAddr::new(cluster_ip(number).ip(), 81));
     let figures = measure(rig, Proxy::Marline, &size, &[cluster_ip(number)], few, |first| {
         slice(number, 0, &both, first..first + PER_SERVICE)
@@ -189,7 +189,7 @@ fn connection_rate(large: &Rig, small: &Rig) -> Result<f64> {
         })
     };
     small.node().in_network(|| {
-        small.write(ordinary(0))?;
+        small.api.write(ordinary(0))?;
         small.until(small.start_proxy(Proxy::Marline)?, || small.connect(cluster_ip(0)).is_some())
     })??;
     let rounds = (0..101).map(|_| Ok(rate(large)? / rate(small)?)).collect::<Result<_>>();
@@ -208,7 +208,7 @@ fn recoveries(rig: &Rig, report: &mut Report) -> Result<()> {
     report.at_most("Seconds until a flushed ruleset is back, 1,000 Services, worst of 5", slowest, 1.0);
 
     let (number, first) = (SPECIAL_SERVICE, SPECIAL_ENDPOINT);
-    rig.write([service(number, UDP), slice(number, 0, UDP, first..first + 1)])?;
+    rig.api.write([service(number, UDP), slice(number, 0, UDP, first..first + 1)])?;
     sleep(REST);
     rig.node().sh("echo 600 >/proc/sys/net/netfilter/nf_conntrack_udp_timeout")?;
     let (client, before) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?, rig.memory(Proxy::Marline, "VmRSS")?);
@@ -231,5 +231,5 @@ fn recoveries(rig: &Rig, report: &mut Report) -> Result<()> {
     report.at_most("Seconds until a UDP flow has left its endpoint, with 200,000 others", Some(udp), 1.0);
     report.at_most("Memory after that / before", Some(rig.memory(Proxy::Marline, "VmRSS")? / before), 1.1);
     rig.node().sh("conntrack --flush")?;
-    rig.write(ordinary(0))
+    rig.api.write(ordinary(0))
 }

@@ -8,21 +8,19 @@ use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
-use marline_client::{Cluster, Source};
+use kube::api::ListParams;
 use marline_lab::topology::Role;
 use marline_lab::{Families, Home, Host, Lab, Spec, wait_until};
 use marline_model::net::Family;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use tokio::runtime::Runtime;
+
+use crate::api::Client;
 
 const ENDPOINTS: &str = "10.128.0.0/10";
 pub const ENDPOINT_PORT: u16 = 8080;
 /// No wait is longer.
 const PATIENCE: Duration = Duration::from_secs(900);
-/// How many writes are under way at once while objects are created.
-const WRITERS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Proxy {
@@ -72,8 +70,7 @@ pub fn slice(service: u32, part: u32, ports: &[(&str, &str, u16)], endpoints: Ra
 
 pub struct Rig {
     lab: Lab,
-    runtime: Runtime,
-    cluster: Cluster,
+    pub api: Client,
     backends: TcpListener,
 }
 
@@ -100,10 +97,7 @@ impl Rig {
         node.ip(&format!("route add {ENDPOINTS} via {}", neighbour.address(Family::V4)))?;
         let backends = neighbour.in_network(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, ENDPOINT_PORT)))??;
 
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let cluster =
-            runtime.block_on(Cluster::connect(&Source { kubeconfig: Some(lab.kubeconfig()), context: None }))?;
-        Ok(Self { lab, runtime, cluster, backends })
+        Ok(Self { api: Client::new(&lab)?, lab, backends })
     }
 
     pub fn node(&self) -> Host<'_> {
@@ -114,28 +108,15 @@ impl Rig {
         self.lab.at(Role::Neighbour)
     }
 
-    /// Creates or replaces objects. This and the methods below it must run in the node's network.
-    pub fn write(&self, objects: impl IntoIterator<Item = Value>) -> Result<()> {
-        let write = |object: Value| async move {
-            let resource = match object["kind"].as_str() {
-                Some("Service") => ApiResource::erase::<k8s_openapi::api::core::v1::Service>(&()),
-                _ => ApiResource::erase::<EndpointSlice>(&()),
-            };
-            let api = Api::<DynamicObject>::default_namespaced_with(self.cluster.client.clone(), &resource);
-            let name = object["metadata"]["name"].as_str().unwrap_or_default();
-            api.patch(name, &PatchParams::apply("bench").force(), &Patch::Apply(&object)).await.map(drop)
-        };
-        Ok(self.runtime.block_on(futures::stream::iter(objects).map(write).buffer_unordered(WRITERS).try_collect())?)
-    }
-
-    /// Replaces a slice as the EndpointSlice controller does.
+    /// Replaces a slice as the EndpointSlice controller does. This and the methods below it must run in the node's
+    /// network.
     pub fn update(&self, slice: Value) -> Result<()> {
-        self.runtime.block_on(self.replace(serde_json::from_value(slice)?)).map(drop)
+        self.api.runtime.block_on(self.replace(serde_json::from_value(slice)?)).map(drop)
     }
 
     /// Returns when the request was made.
     async fn replace(&self, slice: EndpointSlice) -> Result<Instant> {
-        let (api, sent) = (Api::default_namespaced(self.cluster.client.clone()), Instant::now());
+        let (api, sent) = (Api::default_namespaced(self.api.cluster.client.clone()), Instant::now());
         api.replace(slice.metadata.name.as_deref().unwrap_or_default(), &Default::default(), &slice).await?;
         Ok(sent)
     }
@@ -145,21 +126,21 @@ impl Rig {
         let slice = serde_json::from_value(slice)?;
         let (sent, seen) = std::thread::scope(|scope| {
             let seen = scope.spawn(|| self.until(Instant::now(), done).map(|_| Instant::now()));
-            (self.runtime.block_on(self.replace(slice)), seen.join())
+            (self.api.runtime.block_on(self.replace(slice)), seen.join())
         });
         Ok((seen.map_err(|_| anyhow::anyhow!("the probe failed"))?? - sent?).as_secs_f64())
     }
 
     /// The seconds from the request that replaces a slice until a watch reports it. No proxy can be faster.
     pub fn time_watch(&self, slice: Value, rest: Duration) -> Result<f64> {
-        let api = Api::<EndpointSlice>::default_namespaced(self.cluster.client.clone());
-        self.runtime.block_on(async {
+        let api = Api::<EndpointSlice>::default_namespaced(self.api.cluster.client.clone());
+        self.api.runtime.block_on(async {
             let version =
                 api.list(&ListParams::default().limit(1)).await?.metadata.resource_version.unwrap_or_default();
             let mut events = api.watch(&Default::default(), &version).await?.boxed();
             let slice = serde_json::from_value(slice)?;
             // The watch has taken the open connection, and the write must not pay for a new one.
-            self.cluster.client.apiserver_version().await?;
+            self.api.cluster.client.apiserver_version().await?;
             tokio::time::sleep(rest).await;
             let (sent, seen) =
                 tokio::join!(self.replace(slice), async { events.try_next().await.map(|_| Instant::now()) });

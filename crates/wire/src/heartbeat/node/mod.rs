@@ -412,7 +412,8 @@ impl Node {
         let count = 2 * alive as u32 + u32::from(witnessed);
         // Once everybody is back and agrees, the past must not count against this node in the next failure.
         let agreed = |it: usize| self.members[it].current && self.peers[it].acknowledged == self.digest;
-        if alive == self.members.len() && !self.dirty && self.outcome.contested.is_empty() && self.others().all(agreed) {
+        if alive == self.members.len() && !self.dirty && self.outcome.contested.is_empty() && self.others().all(agreed)
+        {
             self.reach.clear();
         }
         self.reach.retain(|(when, earlier)| *earlier < count && now.saturating_sub(*when) < REACH_MEMORY);
