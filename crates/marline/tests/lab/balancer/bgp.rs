@@ -82,6 +82,7 @@ fn clean_up(world: &World) {
     world.kubectl("delete bgprouters --all");
     world.delete_services("--field-selector spec.type=LoadBalancer");
     world.kubectl("delete lbpool/routed");
+    becomes("", || world.kubectl("get marlinenodes -o jsonpath={.items[*].status.bgp}"));
 }
 
 fn bird_spreads_traffic_over_the_nodes_that_can_answer(world: &World) {
@@ -292,7 +293,15 @@ fn a_hundred_services_come_and_go_without_a_reset(world: &World) {
     world.apply(&[router("bird", json!({"families": ["IPv4"]})), routed(json!([{}]))]);
     let kept = start_service(world, "kept")[0];
     is_spread(world, &[kept], ALL);
-    let load = world.client.load((kept, 80));
+    // BIRD counts from the start of a session.
+    let counts = || {
+        [1, 2, 3].map(|node| {
+            let details = bird.ask(&format!("show protocols all v4node{node}")).unwrap();
+            let received = |row| details.lines().find_map(|line| line.trim().strip_prefix(row)?.split_whitespace().next()?.parse().ok());
+            ["Import updates:", "Import withdraws:"].map(|row| -> u32 { received(row).unwrap() })
+        })
+    };
+    let (load, before) = (world.client.load((kept, 80)), counts());
     let brief = |number| {
         merged(from_pool(&format!("brief-{number}"), "routed"), json!({"metadata": {"labels": {"brief": ""}}}))
     };
@@ -301,18 +310,8 @@ fn a_hundred_services_come_and_go_without_a_reset(world: &World) {
     world.kubectl("delete services -l brief --wait=false");
     shows(&bird, "show route count table master4", &["3 of 3 routes for 1 networks"]);
     load.finish("while other Services came and went");
-    // BIRD counts from the start of a session. Each route came once, and only the hundred went.
-    for node in 1..=3 {
-        let details = bird.ask(&format!("show protocols all v4node{node}")).unwrap();
-        let received = |row: &str| {
-            details
-                .lines()
-                .find_map(|line| line.trim().strip_prefix(row)?.split_whitespace().next())
-                .unwrap()
-                .to_owned()
-        };
-        assert_eq!(["Import updates:", "Import withdraws:"].map(received), ["101", "100"], "{details}");
-    }
+    // Each of the hundred routes came once and went once, and no other did.
+    assert_eq!(counts(), before.map(|counts| counts.map(|count| count + 100)));
     clean_up(world);
 }
 
