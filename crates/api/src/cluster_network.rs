@@ -45,8 +45,7 @@ pub struct LoadBalancerSettings {
     /// Leave Services without a `loadBalancerClass` to another load balancer. The default is false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub require_class: Option<bool>,
-    /// The namespace in which MetalLB's resources count. The default is `metallb-system` if it has any, and else the
-    /// namespace of the oldest.
+    /// The namespace in which MetalLB's resources count. The default is that of the oldest IPAddressPool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metallb_namespace: Option<String>,
 }

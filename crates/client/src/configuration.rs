@@ -57,7 +57,8 @@ pub fn configuration(
             {
                 let settings = settings.get(CLUSTER_NETWORK).cloned().unwrap_or_default();
                 let objects: Vec<_> = objects.iter().flat_map(|all| all.values()).collect();
-                let new = Some(Arc::new(Configuration::new(&settings, (*pools).clone(), (*routers).clone(), &objects)));
+                let new = Configuration::new(&settings, (*pools).clone(), (*routers).clone(), &objects);
+                let new = Some(Arc::new(new.after(&sender.borrow().clone().unwrap_or_default())));
                 sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
             }
             let own = [

@@ -72,13 +72,17 @@ pub(crate) enum Absence {
     Normal,
 }
 
+type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
+
 struct Watch<K, T> {
     cluster: Cluster,
     plural: String,
     absence: Absence,
     /// How long to wait the next time that the kind is missing.
     look_again: Duration,
-    events: BoxStream<'static, watcher::Result<Event<K>>>,
+    events: Events<K>,
+    /// Makes a stream that begins with a new list.
+    start: Box<dyn Fn() -> Events<K> + Send>,
     convert: Box<dyn Fn(K) -> T + Send>,
     tracker: Tracker,
     ready: VecDeque<Change<T>>,
@@ -104,6 +108,11 @@ impl<K: Resource, T> Watch<K, T> {
                     }
                     self.tracker.track(event, &self.convert, &mut self.ready);
                     continue;
+                }
+                // Only a list can tell whether the kind is really gone.
+                Err(watcher::Error::WatchStartFailed(kube::Error::Api(status))) if status.code == 404 => {
+                    self.events = (self.start)();
+                    None
                 }
                 Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => Some(error),
                 // A watch that breaks or expires is routine. If the next attempt fails too, that is logged.
@@ -146,12 +155,15 @@ impl Cluster {
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
         T: Send + 'static,
     {
+        let plural = api.resource_url().rsplit('/').next().unwrap_or_default().into();
+        let start = move || watcher::watcher(api.clone(), config.clone().timeout(SECONDS)).boxed();
         let watch = Watch {
             cluster: self.clone(),
-            plural: api.resource_url().rsplit('/').next().unwrap_or_default().into(),
+            plural,
             absence,
             look_again: 5 * FIRST_RETRY,
-            events: watcher::watcher(api, config.timeout(SECONDS)).boxed(),
+            events: start(),
+            start: Box::new(start),
             convert: Box::new(convert),
             tracker: Tracker::default(),
             ready: VecDeque::new(),

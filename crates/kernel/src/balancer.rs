@@ -29,8 +29,11 @@ impl Guard {
             // another proxy has put on an interface is left to that proxy.
             let stray =
                 rule().within(&[Field::Daddr], &ANNOUNCED).on_node(Field::Daddr, false).then(Verdict::Goto("stray"));
+            // A segment outside its window is not translated, and must not end its connection.
+            let late = rule().invalid().then(Verdict::Drop);
             // The rest is dropped. Neighbour discovery is among it, and has reached the packet socket by now.
-            let answers = [rule().reset(), rule().protocol(Protocol::Udp).unreachable(), rule().then(Verdict::Drop)];
+            let answers =
+                [late, rule().reset(), rule().protocol(Protocol::Udp).unreachable(), rule().then(Verdict::Drop)];
             let chains =
                 vec![Chain::new("prerouting", [stray]).filter(Point::Prerouting, -50), Chain::new("stray", answers)];
             let elements = ANNOUNCED.ranges_of(family, announced);

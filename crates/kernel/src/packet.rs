@@ -1,9 +1,9 @@
-//! Packet sockets for ARP and neighbour discovery, and the multicast groups that the latter needs.
+//! Packet sockets for ARP, neighbour discovery and pings, and the multicast groups that discovery needs.
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use marline_model::net::Family;
@@ -86,6 +86,45 @@ impl NeighbourSocket {
     pub fn send(&self, interface: u32, frame: &[u8]) -> io::Result<()> {
         sendto(self.socket.as_raw_fd(), frame, &link_address(self.ethertype, interface)?, MsgFlags::empty())?;
         Ok(())
+    }
+}
+
+/// Pings in one family.
+pub struct EchoSocket(tokio::net::UdpSocket);
+
+impl EchoSocket {
+    pub fn open(family: Family) -> Result<Self> {
+        use libc::{BPF_B, BPF_IND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET};
+        let step = |code: u32, otherwise, value| SockFilter::new(code as u16, 0, otherwise, value);
+        // Only in IPv4 does a raw socket see the IP header.
+        let (domain, protocol, skip, reply) = match family {
+            Family::V4 => (Domain::IPV4, socket2::Protocol::ICMPV4, BPF_LDX | BPF_B | BPF_MSH, 0),
+            Family::V6 => (Domain::IPV6, socket2::Protocol::ICMPV6, BPF_LDX, 129),
+        };
+        let is_reply =
+            [step(skip, 0, 0), step(BPF_LD | BPF_B | BPF_IND, 0, 0), step(BPF_JMP | BPF_JEQ | BPF_K, 1, reply)];
+        let open = || {
+            let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?;
+            socket.attach_filter(
+                &is_reply
+                    .into_iter()
+                    .chain([u32::MAX, 0].map(|bytes| step(BPF_RET | BPF_K, 0, bytes)))
+                    .collect::<Vec<_>>(),
+            )?;
+            tokio::net::UdpSocket::from_std(socket.into())
+        };
+        open().map(Self).during("open an ICMP socket")
+    }
+
+    /// Sends an echo request, without waiting. For IPv6, the kernel fills in the checksum.
+    pub fn send(&self, to: IpAddr) -> io::Result<()> {
+        let request = if to.is_ipv4() { [8, 0, 0xf7, 0xff, 0, 0, 0, 0] } else { [128, 0, 0, 0, 0, 0, 0, 0] };
+        socket2::SockRef::from(&self.0).send_to(&request, &SocketAddr::new(to, 0).into()).map(drop)
+    }
+
+    /// Who has sent the next echo reply.
+    pub async fn receive(&self) -> io::Result<IpAddr> {
+        Ok(self.0.recv_from(&mut [0; 1]).await?.1.ip())
     }
 }
 

@@ -61,6 +61,11 @@ impl Selectors {
         selectors.iter().map(read).collect::<Result<_, _>>().map(Self)
     }
 
+    /// Matches no object, since no label has an empty key.
+    pub fn nothing() -> Self {
+        Self(vec![vec![Requirement { key: String::new(), values: Vec::new(), negated: false }]])
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -23,6 +23,7 @@ pub struct Node {
     pub labels: Labels,
     pub provider_id: Option<String>,
     pub ready: bool,
+    pub cordoned: bool,
     pub network_unavailable: bool,
     /// Whether it is being deleted, by hand or by the cluster autoscaler.
     pub leaving: bool,
@@ -64,6 +65,7 @@ impl From<core::Node> for Node {
             labels: Labels::of(&node.metadata.labels),
             provider_id: spec.provider_id,
             ready: is("Ready"),
+            cordoned: spec.unschedulable == Some(true),
             network_unavailable: is("NetworkUnavailable"),
             leaving: node.metadata.deletion_timestamp.is_some()
                 || spec.taints.iter().flatten().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler"),

@@ -83,6 +83,8 @@ pub struct Session {
     /// Whether it has sent nothing yet, and may continue the session of an earlier process.
     resuming: bool,
     paused: bool,
+    /// The receive interval that the router may still go by, while it has not confirmed another.
+    former_receive: Duration,
 }
 
 impl Session {
@@ -101,11 +103,22 @@ impl Session {
             failed: false,
             resuming,
             paused: false,
+            former_receive: Duration::ZERO,
         }
     }
 
     pub fn state(&self) -> State {
         self.state
+    }
+
+    pub fn settings(&self) -> Bfd {
+        self.settings
+    }
+
+    /// Changes the timers of a running session (section 6.8.3).
+    pub fn configure(&mut self, settings: Bfd) {
+        self.former_receive = self.former_receive.max(self.wanted().1);
+        (self.settings, self.polling, self.sent) = (settings, self.state == State::Up, None);
     }
 
     /// Whether the path has failed since the last call. A router that switches BFD off is no failure (RFC 5882,
@@ -147,6 +160,10 @@ impl Session {
             return;
         }
         self.remote = Some((packet, now));
+        // The packet after the confirmation is the first that surely comes at the new rate.
+        if !self.polling {
+            self.former_receive = Duration::ZERO;
+        }
         self.polling &= packet.flags & FINAL == 0;
         self.owes_final |= packet.flags & POLL != 0;
         match (self.state, packet.state) {
@@ -165,7 +182,9 @@ impl Session {
 
     /// Section 6.8.4.
     fn expiry(&self) -> Option<Duration> {
-        self.remote.map(|(packet, heard)| heard + packet.transmit.max(self.wanted().1) * packet.multiplier.into())
+        self.remote.map(|(packet, heard)| {
+            heard + packet.transmit.max(self.wanted().1).max(self.former_receive) * packet.multiplier.into()
+        })
     }
 
     /// Section 6.8.7.
@@ -282,6 +301,19 @@ mod tests {
         assert!(!pair[1].take_failure());
         run(pair, 30_000..30_020, false);
         assert!(pair[1].take_failure());
+    }
+
+    #[test]
+    fn timers_change_without_a_failure() {
+        let pair = &mut up();
+        for (start, interval) in [(10, 5000), (20_000, 20)] {
+            let settings = Bfd { receive_milliseconds: interval, transmit_milliseconds: interval, ..SETTINGS };
+            pair.iter_mut().for_each(|session| session.configure(settings));
+            run(pair, start..start + 19_990, true);
+            assert!(pair.iter_mut().all(|it| it.state == State::Up && !it.take_failure()));
+        }
+        run(pair, 39_990..40_060, false);
+        assert!(pair[0].take_failure());
     }
 
     #[test]

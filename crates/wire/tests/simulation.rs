@@ -211,6 +211,17 @@ fn one_failure_soon_after_another_moves_nothing_back_either() {
 }
 
 #[test]
+fn a_holder_takes_its_address_back_from_a_stranger() {
+    let (mut cluster, holders) = settled(3, 1);
+    let address = *cluster.plan.addresses.keys().next().unwrap();
+    cluster.run(6000);
+    cluster.announcers.clear();
+    cluster.nodes.iter_mut().for_each(|node| node.overhear(cluster.now, "eth0", address, ROUTER));
+    cluster.run(100);
+    assert_eq!(cluster.announcers, [holders[0]].into());
+}
+
+#[test]
 fn of_two_halves_the_one_that_hears_the_router_keeps_every_address() {
     for (count, cut) in [(2, 0..1), (2, 1..2), (4, 0..2), (4, 2..4)] {
         let (mut cluster, _) = settled(count, 20);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use marline_api::condition::Verdict;
 use marline_api::names::HEARTBEAT_PORT;
-use marline_kernel::packet::NeighbourSocket;
+use marline_kernel::packet::{EchoSocket, NeighbourSocket};
 use marline_kernel::{process, sysctl};
 use marline_model::Name;
 use marline_model::election::{Claims, Link, Plan, Records};
@@ -62,6 +62,8 @@ struct Sockets {
     sender: UdpSocket,
     arp: NeighbourSocket,
     ndp: NeighbourSocket,
+    /// One for each family that the kernel has.
+    echoes: Vec<EchoSocket>,
     has_ipv6: bool,
 }
 
@@ -87,6 +89,7 @@ impl Sockets {
             sender,
             arp: NeighbourSocket::open(Family::V4)?,
             ndp: NeighbourSocket::open(Family::V6)?,
+            echoes: sysctl::families().into_iter().map(EchoSocket::open).collect::<Result<_, _>>()?,
             has_ipv6,
         })
     }
@@ -98,6 +101,10 @@ impl Sockets {
         }
     }
 
+    async fn echo(&self) -> io::Result<IpAddr> {
+        futures::future::select_all(self.echoes.iter().map(|socket| Box::pin(socket.receive()))).await.0
+    }
+
     fn perform(&self, node: &mut Node, inputs: &Inputs) {
         for action in node.take_actions() {
             match action {
@@ -105,6 +112,7 @@ impl Sockets {
                     _ = self.sender.send_to(&datagram, (to.to_ipv6_mapped(), HEARTBEAT_PORT));
                 }
                 Action::Heartbeat { to, datagram } => _ = self.sender.send_to(&datagram, (to, HEARTBEAT_PORT)),
+                Action::Ping(to) => _ = self.echoes.get(usize::from(to.is_ipv6())).map(|socket| socket.send(to)),
                 Action::Probe { link, to, question } => {
                     self.send_frame(question.target, inputs.index(&link), question.ask(to))
                 }
@@ -171,6 +179,7 @@ pub async fn run(
             }
             Ok(frame) = sockets.arp.receive(&mut arp) => sockets.handle_frame(&mut node, &inputs, start.elapsed(), frame),
             Ok(frame) = sockets.ndp.receive(&mut ndp) => sockets.handle_frame(&mut node, &inputs, start.elapsed(), frame),
+            Ok(from) = sockets.echo() => node.echoed(start.elapsed(), from),
             Ok(()) = updates.changed() => {
                 inputs = updates.borrow().clone().unwrap_or(inputs);
                 node.set_keys(inputs.keys.clone());

@@ -62,6 +62,7 @@ struct Balancer {
     configuration: Live<Configuration>,
     secret: Mirror<Secrets>,
     handover: Mirror<Handover>,
+    handed_over: Handover,
     summary: watch::Receiver<Summary>,
     inputs: watch::Sender<Option<Inputs>>,
     outputs: watch::Receiver<Outputs>,
@@ -104,6 +105,7 @@ pub async fn run(
         configuration: marline_client::configuration(&context.cluster, context.settings.clone(), context.pools.clone()),
         secret: marline_client::secret(&context.cluster, HEARTBEAT_SECRET),
         handover: marline_client::secret(&context.cluster, BGP_SECRET),
+        handed_over: Handover::new(),
         context,
         summary,
         inputs,
@@ -158,10 +160,12 @@ impl Balancer {
             (self.context.view(), self.configuration.get(), self.handover.get(), summary.synced)
         {
             let cluster = Cluster { settings: &view.settings, nodes: &view.nodes, configuration: &configuration };
-            let handover = handover.values().next().cloned().unwrap_or_default();
+            // The controller makes a deleted Secret anew.
+            handover.values().for_each(|entries| self.handed_over.clone_from(entries));
             self.state.plan = Some(Arc::new(balancer::plan(cluster, &summary.balanced)));
             self.state.sessions =
-                marline_model::bgp::sessions(cluster, &summary.balanced, name, &handover, summary.serving).into();
+                marline_model::bgp::sessions(cluster, &summary.balanced, name, &self.handed_over, summary.serving)
+                    .into();
             self.state.routed = marline_model::bgp::guarded(cluster, &self.state.sessions);
             self.state.serving_boot = summary.serving.then(|| self.boot.clone());
         }
@@ -212,6 +216,7 @@ impl Balancer {
         if self.state.plan.is_none() {
             return Ok(());
         }
+        let saved = self.save();
         let held = self.reported.held.iter().map(|address| IpNet::from(*address));
         let drawn = IpNet::aggregate(&held.chain(self.state.routed.iter().copied()).collect());
         if self.guarded.take().is_none_or(|guarded| guarded != drawn) {
@@ -242,7 +247,10 @@ impl Balancer {
             }
         }
         self.groups.sync(&groups)?;
+        Ok(saved?)
+    }
 
+    fn save(&mut self) -> anyhow::Result<()> {
         if self.state != self.on_disk {
             self.file.save(&self.state)?;
             self.on_disk = self.state.clone();

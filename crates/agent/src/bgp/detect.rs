@@ -1,7 +1,7 @@
 //! BFD with one router.
 
 use std::cell::RefCell;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ pub struct Findings {
 #[derive(Clone, PartialEq)]
 pub struct Path {
     pub way: Way,
-    pub settings: Bfd,
+    pub source: IpAddr,
     pub multihop: bool,
 }
 
@@ -49,7 +49,7 @@ impl Shared {
         packet.into_iter().for_each(|packet| _ = self.sender.send_to(&packet, self.to));
     }
 
-    async fn run(self: Rc<Self>, receiver: Receiver, least_hops: u8, findings: watch::Sender<Findings>) {
+    async fn run(self: Rc<Self>, receiver: Receiver, multihop: bool, findings: watch::Sender<Findings>) {
         let mut buffer = [0; 64];
         loop {
             let deadline =
@@ -57,9 +57,13 @@ impl Shared {
             tokio::select! {
                 // What has arrived counts before the detection time does.
                 biased;
-                Ok((length, hops)) = receiver.receive(&mut buffer) => if hops >= least_hops.into() {
-                    self.session.borrow_mut().receive(self.started.elapsed(), &buffer[..length]);
-                },
+                Ok((length, hops)) = receiver.receive(&mut buffer) => {
+                    let mut session = self.session.borrow_mut();
+                    // Over one hop, only a packet that no router has passed on counts (RFC 5881, section 5).
+                    if hops >= if multihop { session.settings().minimum_ttl.into() } else { 255 } {
+                        session.receive(self.started.elapsed(), &buffer[..length]);
+                    }
+                }
                 () = sleep_until(self.started + deadline) => {}
             }
             self.send_due();
@@ -76,20 +80,24 @@ impl Shared {
 }
 
 impl Detector {
-    pub fn start(path: Path, resuming: bool) -> marline_kernel::Result<Self> {
-        let Path { ref way, settings, multihop } = path;
-        // Over one hop, only a packet that no router has passed on counts (RFC 5881, section 5).
-        let (port, least_hops) =
-            if multihop { (bfd::MULTIHOP_PORT, settings.minimum_ttl) } else { (bfd::PORT, u8::MAX) };
-        let source = way.source()?;
+    pub fn start(path: Path, settings: Bfd, resuming: bool) -> marline_kernel::Result<Self> {
+        let Path { ref way, source, multihop } = path;
+        let port = if multihop { bfd::MULTIHOP_PORT } else { bfd::PORT };
         // A session keeps its source port, also when another agent continues it.
         let own_port = marline_model::fingerprint(way.to.to_string().as_bytes()) as u16;
         let (receiver, sender) = (way.bfd_receiver(source, port)?, way.bfd_sender(source, own_port)?);
         let session = Session::new(settings, fastrand::u32(1..), resuming).into();
         let shared = Rc::new(Shared { session, started: Instant::now(), sender, to: way.router(port) });
         let (found, findings) = watch::channel(Findings::default());
-        let task = tokio::task::spawn_local(shared.clone().run(receiver, least_hops, found));
+        let task = tokio::task::spawn_local(shared.clone().run(receiver, multihop, found));
         Ok(Self { path, pauses: false, findings, shared, task })
+    }
+
+    pub fn configure(&self, settings: Bfd) {
+        if self.shared.session.borrow().settings() != settings {
+            self.shared.session.borrow_mut().configure(settings);
+            self.shared.send_due();
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use marline_api::BgpSession;
 use marline_kernel::peering::Way;
 use marline_model::Name;
-use marline_model::bgp::Session;
+use marline_model::bgp::{Peering, Session};
 use marline_model::net::Interface;
 use marline_wire::bgp::{Local, Notification, Speaker};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -34,9 +34,11 @@ pub enum Order {
 }
 
 impl Order {
-    /// Whether a connection that was opened for `session` will do.
+    /// Whether a connection that was opened for `session` will do. BFD's timers can change while it runs.
     fn continues(&self, session: &Session) -> bool {
-        matches!(self, Self::Talk(new, _) if (&new.peering, &new.password) == (&session.peering, &session.password))
+        let Self::Talk(new, _) = self else { return false };
+        let bfd = new.peering.bfd.and(session.peering.bfd).or(new.peering.bfd);
+        Peering { bfd, ..new.peering.clone() } == session.peering && new.password == session.password
     }
 }
 
@@ -104,10 +106,17 @@ impl Link {
         let way = way::find(&session.peering, interfaces, self.last_address).await?;
         self.last_address = Some(way.to.ip());
         let multihop = way::is_multihop(&way, &session.peering, interfaces);
-        let path = session.peering.bfd.map(|settings| Path { way: way.clone(), settings, multihop });
+        let path = session.peering.bfd.map(|_| way.source()).transpose()?.map(|source| Path {
+            way: way.clone(),
+            source,
+            multihop,
+        });
         if path.as_ref() != self.detector.as_ref().map(|it| &it.path) {
             self.detector = None;
-            self.detector = path.map(|path| Detector::start(path, self.restarted)).transpose()?;
+            self.detector = path
+                .zip(session.peering.bfd)
+                .map(|(path, settings)| Detector::start(path, settings, self.restarted))
+                .transpose()?;
         }
         let stream = way::connect(&way, session).await?;
         Ok((way, stream))
@@ -115,7 +124,7 @@ impl Link {
 
     /// Runs a connection until the orders end it, or else says why it failed.
     async fn talk(&mut self, way: &Way, mut stream: TcpStream, session: &Session) -> Result<()> {
-        let Order::Talk(current, interfaces) = self.orders.borrow().clone() else { return Ok(()) };
+        let Order::Talk(mut current, interfaces) = self.orders.borrow().clone() else { return Ok(()) };
         let (started, address) = (Instant::now(), stream.local_addr()?.ip());
         let others = way::next_hops(address, way, &current, &interfaces);
         let local = Local { address, others, restarted: self.restarted, forwarding: !current.routes.is_empty() };
@@ -130,6 +139,7 @@ impl Link {
                 self.restarted = false;
                 self.report(Some(&speaker), format!("Established with {}", way.to));
             }
+            self.detector.iter().zip(current.peering.bfd).for_each(|(detector, settings)| detector.configure(settings));
             if output.is_empty() {
                 output = speaker.take_output(started.elapsed());
             }
@@ -148,6 +158,7 @@ impl Link {
                 },
                 _ = self.orders.changed() => match &*self.orders.borrow() {
                     order @ Order::Talk(new, interfaces) if order.continues(session) => {
+                        current = new.clone();
                         speaker.set_routes(new.routes.clone());
                         ordered = !speaker.set_next_hops(way::next_hops(address, way, new, interfaces));
                     }
@@ -157,6 +168,7 @@ impl Link {
         }
         let failure = speaker.ended().map(|why| anyhow!("{why}"));
         match *self.orders.borrow() {
+            Order::Restart if current.departing => speaker.end(&Notification::SHUTDOWN),
             // Without a NOTIFICATION, the router keeps the routes until the next session (RFC 4724, section 4.2).
             Order::Restart | Order::Talk(..) if speaker.is_graceful() => {}
             Order::Restart => speaker.end(&Notification::SHUTDOWN),

@@ -69,6 +69,8 @@ struct Proxy {
     summary: watch::Sender<Summary>,
     kernel: Lazy<Services>,
     applied: Applied,
+    /// Whether the kernel has rules that work. A change that it refuses leaves the old ones in place.
+    serving: bool,
     flows: Flows,
     health: Health,
     /// Why conntrack's settings could not be made.
@@ -90,6 +92,7 @@ pub async fn run(context: Context, summary: watch::Sender<Summary>) -> anyhow::R
         summary,
         kernel: Lazy::default(),
         applied: Applied::Unknown,
+        serving: false,
         health: Health::default(),
         untuned: None,
         failed: None,
@@ -104,7 +107,7 @@ pub async fn run(context: Context, summary: watch::Sender<Summary>) -> anyhow::R
     loop {
         tokio::select! {
             ranges = proxy.watches.changed() => circumstances = circumstances.filter(|_| !ranges),
-            () = proxy.kernel.disturbed() => (proxy.applied, proxy.failed) = (Applied::Unknown, None),
+            () = proxy.kernel.disturbed() => (proxy.applied, proxy.failed, proxy.serving) = (Applied::Unknown, None, false),
             () = proxy.context.changed() => circumstances = None,
             () = pools.changed() => circumstances = None,
             _ = recheck.tick() => {
@@ -160,10 +163,11 @@ impl Proxy {
             Some(off) => self.serve(circumstances, &changes).map(|()| off),
             None => self.serve(circumstances, &changes).map(|()| self.verdict(&circumstances.problems)),
         };
+        self.serving |= outcome.is_ok() || circumstances.off.is_some();
         // The rules come first, so that an address is announced only where it is served.
         self.summary.send_if_modified(|summary| {
-            let mut changed = (summary.synced, summary.serving) != (true, outcome.is_ok());
-            (summary.synced, summary.serving) = (true, outcome.is_ok());
+            let mut changed = (summary.synced, summary.serving) != (true, self.serving);
+            (summary.synced, summary.serving) = (true, self.serving);
             for name in changes.services {
                 let new = self.watches.index.balanced(&name);
                 changed |= summary.balanced.remove(&name) != new;

@@ -88,12 +88,23 @@ pub struct Object {
     pub status: Value,
 }
 
+/// Templates leave fields empty, which MetalLB's own definitions would have pruned.
+fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            fields.into_iter().filter(|(_, it)| !it.is_null()).map(|(name, it)| (name, without_nulls(it))).collect()
+        }
+        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        other => other,
+    }
+}
+
 impl Object {
     pub fn new(kind: Kind, mut object: DynamicObject) -> Self {
         let mut take = |field: &str| object.data.get_mut(field).map(Value::take).unwrap_or_default();
         Self {
             kind,
-            spec: take("spec"),
+            spec: without_nulls(take("spec")),
             status: take("status"),
             namespace: object.metadata.namespace.unwrap_or_default(),
             name: object.metadata.name.unwrap_or_default(),

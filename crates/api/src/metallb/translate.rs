@@ -32,10 +32,11 @@ pub struct Note<'a> {
     pub message: String,
 }
 
-/// Translates the objects of one namespace: the given one, else `metallb-system` if it has any, else that of the
-/// oldest.
+/// Translates the objects of one namespace: the given one, or else that of the oldest pool.
 pub fn translate<'a>(objects: &[&'a Object], namespace: Option<&str>) -> Translation<'a> {
-    let first = objects.iter().min_by_key(|it| (it.namespace != NAMESPACE, it.created, &it.namespace));
+    let first = objects
+        .iter()
+        .min_by_key(|it| (it.kind != Kind::IpAddressPool, it.created, it.namespace != NAMESPACE, &it.namespace));
     let namespace = namespace.or(first.map(|it| it.namespace.as_str())).unwrap_or(NAMESPACE);
     let (objects, elsewhere): (Vec<_>, Vec<_>) = objects.iter().partition(|it| it.namespace == namespace);
     let mut reader = Reader { objects, notes: Vec::new() };
@@ -318,9 +319,10 @@ mod tests {
     }
 
     #[test]
-    fn an_advertisement_with_no_spec_concerns_every_pool_of_the_only_namespace() {
+    fn an_advertisement_with_no_spec_concerns_every_pool_of_the_pools_namespace() {
         let (pools, _, _) = translated(&[
-            object(Kind::IpAddressPool, "lb/a", json!({"addresses": ["192.0.2.1/32"]})),
+            object(Kind::IpAddressPool, "lb/a", json!({"addresses": ["192.0.2.1/32"], "serviceAllocation": null})),
+            object(Kind::L2Advertisement, "stray", Value::Null),
             object(Kind::L2Advertisement, "lb/all", Value::Null),
         ]);
         assert_eq!(pools, json!({"a": {"addresses": ["192.0.2.1/32"], "layer2": [{}]}}));

@@ -13,6 +13,9 @@ use crate::writer::Write;
 /// Where MetalLB records a Service's pool. It is written for MetalLB's pools, since other programs read it.
 const METALLB_POOL_ANNOTATION: &str = "metallb.io/ip-allocated-from-pool";
 
+/// The cloud controller or k3s ServiceLB that set this on a Service is gone once Marline serves it.
+const LEFTOVER_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+
 pub struct Stored {
     pub request: Request,
     pub reference: ObjectReference,
@@ -20,6 +23,8 @@ pub struct Stored {
     annotation: Option<String>,
     metallb_annotation: Option<String>,
     conditions: Vec<Condition>,
+    /// What a deletion waits for, if one has begun.
+    awaited: Vec<String>,
 }
 
 /// What to do with the condition that says from where a Service is announced.
@@ -39,6 +44,12 @@ impl Stored {
             request: Request::from(&service),
             reference: crate::stored::reference(&service),
             generation: service.metadata.generation,
+            awaited: service
+                .metadata
+                .deletion_timestamp
+                .as_ref()
+                .and(service.metadata.finalizers.clone())
+                .unwrap_or_default(),
             annotation: annotation(ASSIGNED_POOL_ANNOTATION),
             metallb_annotation: annotation(METALLB_POOL_ANNOTATION),
             conditions: service.status.as_ref().and_then(|status| status.conditions.clone()).unwrap_or_default(),
@@ -60,6 +71,10 @@ impl Stored {
         announced: &Announced,
         is_metallbs: impl Fn(&str) -> bool,
     ) -> Option<Write> {
+        if decision.is_some() && self.awaited.iter().any(|it| it == LEFTOVER_FINALIZER) {
+            let others: Vec<_> = self.awaited.iter().filter(|it| *it != LEFTOVER_FINALIZER).collect();
+            return Some(Write { patch: json!({"metadata": {"finalizers": others}}), news: Vec::new() });
+        }
         let (mut conditions, mut news) = (self.conditions.clone(), Vec::new());
         conditions.retain(|it| {
             (decision.is_some() || !is_ours(it)) && (*announced != Announced::Remove || it.type_ != ANNOUNCED_CONDITION)

@@ -238,6 +238,8 @@ impl Steering {
             let threads: Vec<_> = self.movable(wishes, now).take(AT_ONCE).map(start).collect();
             threads.into_iter().filter_map(|(unit, holder, thread)| Some((unit, holder, thread.join().ok()?))).collect()
         });
+        // The more addresses fail, the longer each waits, or a read-only token would use up the project's requests.
+        let crowd = (self.addresses.values().filter(|it| it.setback.is_some()).count() as u32 / 2).max(1);
         for (unit, holder, result) in results {
             let address = self.addresses.entry(unit).or_default();
             // An action that succeeds and moves nothing must not be repeated without a pause either.
@@ -251,8 +253,12 @@ impl Steering {
                 // A server of the same name may have replaced it.
                 self.servers.remove(&holder);
             }
-            let setback =
-                Setback::after(address.setback.as_ref().map(|(_, it)| it), result.err().unwrap_or_else(idle), now);
+            let fault = result.err().unwrap_or_else(idle);
+            let setback = Setback::after(
+                address.setback.as_ref().map(|(_, it)| it),
+                Fault { patience: crowd * fault.patience, ..fault },
+                now,
+            );
             address.setback = Some((holder, setback));
         }
     }

@@ -98,6 +98,11 @@ impl Rule {
         self.expression("fib", |it| it.u32(1, REGISTER).u32(2, 3).u32(3, which)).compare(is, &local)
     }
 
+    /// `ct state invalid`
+    pub fn invalid(self) -> Self {
+        self.expression("ct", |it| it.u32(1, REGISTER).u32(2, 0)).mask(&1u32.to_ne_bytes()).compare(false, &[0; 4])
+    }
+
     /// `ct status dnat`
     pub fn translated(self) -> Self {
         self.expression("ct", |it| it.u32(1, REGISTER).u32(2, 2)).mask(&0x20u32.to_ne_bytes()).compare(false, &[0; 4])

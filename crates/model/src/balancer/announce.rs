@@ -46,7 +46,9 @@ pub fn plan(cluster: Cluster, services: &BTreeMap<Name, Balanced>) -> Plan {
         answering.extend(served.is_somewhere().then_some(unit));
         starved.extend(service.local.then_some(unit));
         if let (Some(candidates), Served::On(nodes)) = (plan.addresses.get_mut(&unit), served) {
-            candidates.only = Some(candidates.only.as_ref().map_or_else(|| nodes.clone(), |so_far| so_far & nodes));
+            // Where no node serves them all, the first Services go on working.
+            let common = candidates.only.as_ref().map_or_else(|| nodes.clone(), |so_far| so_far & nodes);
+            candidates.only = if common.is_empty() { candidates.only.take().or(Some(common)) } else { Some(common) };
         }
     }
     for unit in starved.difference(&answering) {
@@ -105,6 +107,7 @@ mod tests {
             Balanced { local: true, ..balanced("198.18.0.1", Served::Nowhere) },
             Balanced { local: true, ..balanced("198.18.0.2", Served::Nowhere) },
             balanced("198.18.0.1", on("b c")),
+            balanced("198.18.0.1", on("c")),
             balanced("198.18.0.11@lan", Served::Everywhere),
             balanced("198.51.100.1@lan", Served::Everywhere),
             balanced("198.51.100.2@deleted", Served::Everywhere),

@@ -18,6 +18,8 @@ pub struct Configuration {
     pub borrowed_pools: BTreeMap<Name, Object>,
     /// The objects behind the routers that are MetalLB's.
     pub borrowed_routers: BTreeMap<Name, ObjectReference>,
+    /// What is wrong with the routers that stay as they last were.
+    pub outdated_routers: BTreeMap<Name, String>,
     pub notes: Vec<Note>,
 }
 
@@ -77,5 +79,39 @@ impl Configuration {
             all.borrowed_routers.insert(name, source.reference());
         }
         all
+    }
+
+    /// Lets a router or a pool with a mistake go on announcing as it did in `last`. No webhook stops such an edit.
+    pub fn after(mut self, last: &Self) -> Self {
+        for (name, router) in &mut self.routers {
+            if let (Err(why), Some(Ok(good))) = (&*router, last.routers.get(name)) {
+                self.outdated_routers.insert(name.clone(), why.clone());
+                *router = Ok(good.clone());
+            }
+        }
+        self.pools.keep_announcements(&last.pools);
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{pools, router};
+
+    #[test]
+    fn a_mistake_is_reported_and_changes_no_announcement() {
+        let with = |community: &str| Configuration {
+            pools: pools(json!({"p": {"addresses": ["192.0.2.1"], "bgp": [{"communities": [community]}]}})),
+            routers: [("r".into(), router(json!({"communities": [community]})))].into(),
+            ..Configuration::default()
+        };
+        let (good, pool) = (with("1:1"), |it: &Configuration| it.pools.get("p").unwrap().1.clone());
+        let bad = with("1;1").after(&with("1.1").after(&good));
+        assert!(bad.routers == good.routers && bad.outdated_routers["r"].contains("1;1"));
+        assert!(pool(&bad).bgp == pool(&good).bgp && pool(&bad).problem.is_some());
+        assert!(with("1:2").after(&bad) == with("1:2"));
     }
 }

@@ -4,12 +4,13 @@ use std::net::IpAddr;
 
 use marline_api::ClusterNetworkSpec;
 
-use super::{Assignment, Pool, Source};
+use super::{Pool, Source};
 use crate::Name;
 use crate::labels::Labels;
 use crate::net::Interface;
 use crate::node::{Node, Nodes};
 use crate::parts::Part;
+use crate::services::Balancer;
 
 /// Once any node has this label, only those serve where it is `true`.
 pub(super) const ENABLE_LABEL: &str = "svccontroller.k3s.cattle.io/enablelb";
@@ -25,7 +26,9 @@ pub struct Hosting {
     /// The node's group, if groups count.
     group: Option<String>,
     /// All the node's addresses: behind 1:1 NAT, packets do not come to the one in a Service's status.
-    pub addresses: Vec<IpAddr>,
+    addresses: Vec<IpAddr>,
+    /// Those that its Node lists.
+    listed: Vec<IpAddr>,
 }
 
 pub(super) fn labels_count(nodes: &Nodes) -> bool {
@@ -45,7 +48,7 @@ impl Hosting {
         Self {
             pools: pools.filter(|(_, pool)| enabled && selects(pool)).map(|(name, _)| name.clone()).collect(),
             group: labels_count.then(|| node.labels.get(GROUP_LABEL).unwrap_or_default().to_owned()),
-            addresses: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -61,7 +64,7 @@ impl Hosting {
             return Self::default();
         }
         let own = interfaces.iter().filter(|it| it.name != IPVS_INTERFACE).flat_map(|it| &it.addresses);
-        Self { addresses: own.map(|address| address.addr()).collect(), ..hosting }
+        Self { addresses: own.map(|address| address.addr()).collect(), listed: node.addresses.clone(), ..hosting }
     }
 
     pub(super) fn takes(&self, pool: &str, service: &Labels) -> bool {
@@ -70,9 +73,14 @@ impl Hosting {
             && self.group.as_deref().zip(wanted).is_none_or(|(own, wanted)| own == wanted)
     }
 
-    /// The addresses on which the node serves a Service with these assignments and labels.
-    pub fn addresses_for(&self, assignments: &[Assignment], service: &Labels) -> &[IpAddr] {
-        let pool = assignments.first().and_then(|it| it.pool.as_deref());
-        if pool.is_some_and(|pool| self.takes(pool, service)) { &self.addresses } else { &[] }
+    /// The addresses on which the node serves a Service. One that asks for an address is only for the node that has it.
+    pub fn addresses_for(&self, service: &Balancer) -> &[IpAddr] {
+        let named = service.requested.iter().chain(&service.addresses).any(|address| self.listed.contains(address));
+        let pool = service
+            .assignments
+            .first()
+            .and_then(|it| it.pool.as_deref())
+            .filter(|_| named || service.requested.is_empty());
+        if pool.is_some_and(|pool| self.takes(pool, &service.labels)) { &self.addresses } else { &[] }
     }
 }

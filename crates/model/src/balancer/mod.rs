@@ -127,17 +127,23 @@ impl Assignment {
     }
 
     /// The addresses that the controller has given out or adopted. Any others belong to another load balancer, even
-    /// if a pool contains them. The condition outlasts an edit that drops the annotation.
+    /// if a pool contains them.
     pub(crate) fn adopted(service: &core::Service) -> Vec<Self> {
-        let mut conditions = service.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let adopted = recorded_pools(service).next().is_some()
-            || conditions.any(|it| it.type_ == ASSIGNED_CONDITION && it.status == "True");
-        if adopted { Self::all(service) } else { Vec::new() }
+        if recorded_pools(service).next().is_some() { Self::all(service) } else { Vec::new() }
     }
 }
 
+/// Replacing a Service drops the annotation and keeps the status, where each message of success names the pools.
 fn recorded_pools(service: &core::Service) -> impl Iterator<Item = String> {
-    annotation(service, ASSIGNED_POOL_ANNOTATION).into_iter().flat_map(|it| it.split(',').take(2)).map(excerpt)
+    let mut conditions = service.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let assigned = conditions.find(|it| it.type_ == ASSIGNED_CONDITION && it.status == "True");
+    let named = assigned
+        .into_iter()
+        .flat_map(|it| it.message.split(" pool ").skip(1))
+        .filter_map(|rest| rest.split([' ', ',', ';']).next());
+    let annotated = annotation(service, ASSIGNED_POOL_ANNOTATION).map(|pools| pools.split(','));
+    let pools: Vec<_> = annotated.map_or_else(|| named.collect(), Iterator::collect);
+    pools.into_iter().take(2).map(excerpt)
 }
 
 pub(crate) fn ingress(service: &core::Service) -> &[core::LoadBalancerIngress] {

@@ -86,7 +86,10 @@ impl Pool {
         let (source, ranges) = match (&spec.node_addresses, &spec.hetzner) {
             (Some(nodes), _) => {
                 let nodes = Selectors::read("nodeAddresses.nodeSelectors", &nodes.node_selectors);
-                (Source::Nodes(note(&mut problem, "InvalidSelector", nodes).unwrap_or_default()), Vec::new())
+                (
+                    Source::Nodes(note(&mut problem, "InvalidSelector", nodes).unwrap_or_else(Selectors::nothing)),
+                    Vec::new(),
+                )
             }
             (_, Some(hetzner)) => {
                 (Source::Hetzner(hetzner.clone()), found.iter().filter_map(|it| floating(it)).collect())
@@ -235,6 +238,17 @@ impl Pools {
             taken.extend(pool.ranges.iter().map(|range| (range.first, (*range, name.clone()))));
         }
         Self(by_age.into_iter().collect())
+    }
+
+    pub(super) fn keep_announcements(&mut self, last: &Self) {
+        let is_garbled = |pool: &Pool| {
+            pool.problem.as_ref().is_some_and(|it| ["InvalidAnnouncement", "Unreadable"].contains(&it.reason))
+        };
+        for (pool, last) in self.0.iter_mut().filter_map(|(name, pool)| Some((pool, last.0.get(name)?))) {
+            if is_garbled(pool) {
+                (pool.layer2, pool.bgp) = (last.layer2.clone(), last.bgp.clone());
+            }
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Name, &Pool)> {

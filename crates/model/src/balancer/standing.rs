@@ -34,7 +34,7 @@ pub struct Standings<'a> {
     cluster: Cluster<'a>,
     plan: Plan,
     reports: &'a BTreeMap<Name, Report>,
-    /// For each node, how many others miss its heartbeats.
+    /// For each node, how many Ready ones miss its heartbeats.
     missed: HashMap<&'a str, usize>,
     holders: HashMap<IpAddr, &'a Name>,
 }
@@ -44,20 +44,20 @@ impl<'a> Standings<'a> {
     /// of those that claim an address, the holder is the one that the fewest others miss.
     pub fn new(cluster: Cluster<'a>, services: &BTreeMap<Name, Balanced>, reports: &'a BTreeMap<Name, Report>) -> Self {
         let plan = plan(cluster, services);
-        let members = || reports.iter().filter(|(name, _)| plan.nodes.contains_key(*name));
-        let mut missed = HashMap::<_, usize>::new();
-        members()
-            .flat_map(|(_, report)| &report.silent)
-            .for_each(|node| *missed.entry(node.as_str()).or_default() += 1);
-        let mut by_trust: Vec<_> = members().collect();
         let ready = |name: &Name| cluster.nodes.get(name).is_some_and(|node| node.ready);
-        by_trust.sort_by_key(|(name, _)| (missed.get(&***name).copied(), !ready(name)));
-        let mut holders = HashMap::new();
-        for (name, report) in by_trust {
-            let allowed = |address: &&IpAddr| plan.unit_of(**address).is_some_and(|unit| plan.allows(unit, name));
-            report.held.iter().filter(allowed).for_each(|address| _ = holders.entry(*address).or_insert(name));
+        let mut members: Vec<_> = reports.iter().filter(|(name, _)| plan.nodes.contains_key(*name)).collect();
+        let mut all = Self { cluster, plan, reports, missed: HashMap::new(), holders: HashMap::new() };
+        for node in members.iter().filter(|(name, _)| ready(name)).flat_map(|(_, report)| &report.silent) {
+            *all.missed.entry(node.as_str()).or_default() += 1;
         }
-        Self { cluster, plan, reports, missed, holders }
+        members.retain(|(name, _)| cluster.nodes.get(*name).is_some_and(|node| !all.is_lost(name, node)));
+        members.sort_by_key(|(name, _)| (all.missed.get(&***name).copied(), !ready(name)));
+        for (name, report) in members {
+            let allowed =
+                |address: &&IpAddr| all.plan.unit_of(**address).is_some_and(|unit| all.plan.allows(unit, name));
+            report.held.iter().filter(allowed).for_each(|address| _ = all.holders.entry(*address).or_insert(name));
+        }
+        all
     }
 
     pub fn holder(&self, address: IpAddr) -> Option<&'a Name> {
@@ -99,6 +99,13 @@ impl<'a> Standings<'a> {
                 ));
             } else {
                 verdicts.extend(layer2.map(|unit| match self.in_layer2(name, address, unit) {
+                    held if held.ok && self.holder(address).is_some_and(|node| !service.served(family).is_on(node)) => {
+                        let remedy = "It moves with other Services' addresses; run their pods on a common node";
+                        Verdict::bad(
+                            "NoEligibleNode",
+                            format!("{}, which has no endpoint of this Service. {remedy}", held.message),
+                        )
+                    }
                     held if held.ok => steered(name, address).unwrap_or(held),
                     vacant => vacant,
                 }));
@@ -146,8 +153,7 @@ impl<'a> Standings<'a> {
     }
 
     fn in_layer2(&self, pool_name: &str, address: IpAddr, unit: IpAddr) -> Verdict {
-        let lives = |name: &&Name| self.cluster.nodes.get(*name).is_some_and(|node| !self.is_lost(name, node));
-        if let Some(holder) = self.holder(address).filter(lives) {
+        if let Some(holder) = self.holder(address) {
             return Verdict::good("Announced", format!("{address} of pool {pool_name} is held by {holder}"));
         }
         let candidates: Vec<_> =

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -32,6 +32,8 @@ pub struct Session {
     /// The Node's primary addresses: the next hops where the connection's own address will not do.
     pub node_addresses: Vec<IpAddr>,
     pub routes: Routes,
+    /// Whether the machine is likely to go down when the agent stops.
+    pub departing: bool,
 }
 
 /// The sessions of one node, which announces routes only if it is `serving` Services.
@@ -69,6 +71,7 @@ pub fn sessions(
         Ok(Session {
             peering: Peering { router_id: Some(router_id), ..peering.clone() },
             password,
+            departing: node.cordoned || node.leaving || !node.ready,
             node_addresses: node.primary_addresses().collect(),
             routes: if announces {
                 routes(cluster, services, (name, node), (router_name, router))
@@ -96,8 +99,10 @@ fn routes(
     };
     router.cluster_ip_ranges.iter().for_each(|range| add(*range, &own));
 
+    // Announcing a node's own address would cut that node off.
+    let node_addresses: BTreeSet<_> = cluster.nodes.values().flat_map(|node| &node.addresses).collect();
     // A router sends all of an address's traffic here, so this node must be able to serve each of its Services.
-    let (mut wanted, mut unserved) = (Vec::new(), std::collections::BTreeSet::new());
+    let (mut wanted, mut unserved) = (Vec::new(), BTreeSet::new());
     for service in services.values() {
         let external =
             service.external_ips.iter().filter(|it| router.external_ip_ranges.iter().any(|range| range.contains(*it)));
@@ -110,7 +115,7 @@ fn routes(
                 .filter(|it| it.concerns(&service.labels, router_name) && it.nodes.matches(&node.labels));
             offers.extend(entries.map(|it| (assignment.address, it.prefix(assignment.address), &it.attributes)));
         }
-        for offer in offers {
+        for offer in offers.into_iter().filter(|(address, ..)| !node_addresses.contains(address)) {
             let served = service.served(Family::of(offer.0));
             if served.is_on(node_name) {
                 wanted.push(offer);
@@ -170,8 +175,11 @@ mod tests {
             json!({"p": {"addresses": ["192.0.2.0/24"], "announce": ["BGP"]}}),
             &["", "", "node.kubernetes.io/exclude-from-external-load-balancers="],
         );
-        fixture.configuration.routers.insert("r".into(), router(json!({"externalIPRanges": ["203.0.113.0/25"]})));
-        let external_ips = ["203.0.113.1", "203.0.113.200"].map(|it| it.parse().unwrap()).into();
+        fixture
+            .configuration
+            .routers
+            .insert("r".into(), router(json!({"externalIPRanges": ["203.0.113.0/25", "198.18.0.0/24"]})));
+        let external_ips = ["203.0.113.1", "203.0.113.200", "198.18.0.12"].map(|it| it.parse().unwrap()).into();
         fixture.set_services([
             balanced("192.0.2.1", Served::Everywhere),
             balanced("192.0.2.1", Served::Nowhere),

@@ -26,6 +26,9 @@ pub fn standing(
         .map(|(node, _)| (node, session(node)))
         .filter(|(_, it)| !it.is_some_and(|it| it.established))
         .collect();
+    let outdated = cluster.configuration.outdated_routers.get(name);
+    let invalid =
+        outdated.map(|why| Verdict::bad("Invalid", format!("{why}. Running agents keep the last valid settings")));
     let verdict = match (no_password, down.first()) {
         (Some(why), _) => Verdict::bad("NoPassword", why),
         _ if nodes.is_empty() => {
@@ -37,5 +40,5 @@ pub fn standing(
             Verdict::bad("NoSession", format!("{node} has no session. {why}"))
         }
     };
-    (verdict, nodes.len(), nodes.len() - down.len())
+    (invalid.unwrap_or(verdict), nodes.len(), nodes.len() - down.len())
 }

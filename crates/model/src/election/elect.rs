@@ -75,6 +75,12 @@ impl Election {
                 claimants.entry(*address).or_default().push((position, *term));
             }
         }
+        // A node without rules that hears nobody can serve nothing, and may have been removed while it was off.
+        let alone = members.len() > 1 && members.iter().filter(|member| member.health != Health::Dead).count() == 1;
+        if alone && members[me].record.as_ref().is_some_and(|record| !record.serving) {
+            *self = Self::default();
+            return Outcome::default();
+        }
         let mut step = Step { now, members, me, ranks_left: RANKS_PER_STEP, outcome: Outcome::default() };
         for &address in plan.addresses.keys() {
             let claimants = claimants.get(&address).map_or(&[][..], Vec::as_slice);
@@ -118,6 +124,9 @@ impl Contest<'_> {
     fn fitness(&self, member: &Member) -> Option<Fitness> {
         let allowed = member.health != Health::Dead && self.plan.allows(self.address, &member.name);
         let record = member.record.as_ref().filter(|_| allowed)?;
+        let own = record.links.iter().flat_map(|link| &link.addresses).map(|address| address.addr());
+        own.chain(self.plan.nodes.get(&member.name).into_iter().flatten().copied())
+            .find(|own| own.is_ipv4() == self.address.is_ipv4())?;
         let linked = self.plan.links(self.address, &member.name, &record.links).map(|(_, sure)| sure).max()?;
         Some(Fitness { linked, serving: record.serving })
     }
@@ -285,6 +294,28 @@ mod tests {
         assert_eq!(
             second_holds_in(Scope { weights: [(second, 1)].into(), ..Scope::default() }, None, 0, |_| {}),
             Some(1)
+        );
+    }
+
+    #[test]
+    fn a_node_without_rules_that_hears_nobody_holds_nothing() {
+        let stranded = |it: &mut [Member]| {
+            (it[0].health, it[2].health, record(&mut it[1]).serving) = (Health::Dead, Health::Dead, false)
+        };
+        assert_eq!([None, Some(1)].map(|term| second_holds(term, 9, stranded)), [None, None]);
+    }
+
+    #[test]
+    fn a_node_without_the_addresss_family_never_holds() {
+        assert_eq!(
+            second_holds(None, 0, |it| record(&mut it[0]).links[0].addresses = vec!["2001:db8::1/64".parse().unwrap()]),
+            Some(1)
+        );
+        assert_eq!(
+            second_holds(None, 9, |it| it
+                .iter_mut()
+                .for_each(|it| record(it).links[0].addresses = vec!["2001:db8::1/64".parse().unwrap()])),
+            None
         );
     }
 

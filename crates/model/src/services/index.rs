@@ -33,6 +33,8 @@ struct Entry {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Claim {
     kind: Kind,
+    /// Whether the address is the node's, and not in the Service's status.
+    hosted: bool,
     created: i64,
     service: Name,
     /// The position among the Service's ports.
@@ -210,7 +212,7 @@ fn claims_of(name: &Name, service: &Service, place: &Place) -> Vec<(Frontend, Cl
         return Vec::new();
     }
     let balanced = service.balancer.as_ref().map_or(&[][..], |balancer| &balancer.addresses);
-    let hosted = service.balancer.iter().flat_map(|it| place.hosting.addresses_for(&it.assignments, &it.labels));
+    let hosted = service.balancer.iter().flat_map(|it| place.hosting.addresses_for(it));
     let hosted: Vec<_> = hosted.filter(|address| !balanced.contains(address)).copied().collect();
     let mut claims = Vec::new();
     for (position, port) in service.ports.iter().enumerate() {
@@ -224,7 +226,13 @@ fn claims_of(name: &Name, service: &Service, place: &Place) -> Vec<(Frontend, Cl
         for (kind, addresses, number) in all.into_iter().take(if place.only_hosting { 1 } else { usize::MAX }) {
             let Some(number) = number else { continue };
             for &address in addresses.iter().filter(|address| service.exists_at(**address)) {
-                let claim = Claim { kind, created: service.created, service: name.clone(), port: position };
+                let claim = Claim {
+                    kind,
+                    hosted: hosted.contains(&address),
+                    created: service.created,
+                    service: name.clone(),
+                    port: position,
+                };
                 claims.push((Frontend { address, protocol: port.protocol, port: number }, claim));
             }
         }

@@ -3,7 +3,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 
-use crate::balancer::Assignment;
+use crate::balancer::{Assignment, Request};
 use crate::labels::Labels;
 use crate::net::Protocol;
 use crate::parsed;
@@ -45,6 +45,7 @@ pub struct Balancer {
     pub health_port: Option<u16>,
     /// The addresses that Marline may have to announce.
     pub assignments: Vec<Assignment>,
+    pub requested: Vec<IpAddr>,
     pub labels: Labels,
 }
 
@@ -81,6 +82,7 @@ impl From<core::Service> for Service {
             source_ranges: parsed(&spec.load_balancer_source_ranges).collect(),
             health_port: spec.health_check_node_port.and_then(port_number),
             assignments: Assignment::adopted(&service),
+            requested: Request::from(&service).addresses,
             labels: Labels::of(&service.metadata.labels),
         });
         Self {

@@ -58,6 +58,8 @@ pub struct Speaker {
     state: State,
     /// One for each family that both sides have agreed on.
     paths: Vec<Path>,
+    /// The families that both sides have offered, each with whether its next hop may be IPv6.
+    offered: Vec<(Family, bool)>,
     graceful: bool,
     hold: Duration,
     keepalive: Duration,
@@ -88,6 +90,7 @@ impl Speaker {
             local,
             state: State::OpenSent,
             paths: Vec::new(),
+            offered: Vec::new(),
             graceful: false,
             hold: OPEN_WITHIN,
             keepalive: Duration::ZERO,
@@ -124,7 +127,9 @@ impl Speaker {
 
     /// Replaces [`Local::others`]. Returns false if that changes a next hop, which takes a new session.
     pub fn set_next_hops(&mut self, others: Vec<IpAddr>) -> bool {
-        let all = |local: &Local| Family::BOTH.map(|family| local.next_hops(family, false));
+        let all = |local: &Local| {
+            self.offered.iter().map(|(family, extended)| local.next_hops(*family, *extended)).collect::<Vec<_>>()
+        };
         let before = all(&self.local);
         self.local.others = others;
         all(&self.local) == before
@@ -230,6 +235,7 @@ impl Speaker {
             })
         };
         self.paths = peering.families.intersection(&theirs.families).filter_map(path).collect();
+        self.offered = peering.families.intersection(&theirs.families).map(|family| (*family, extended)).collect();
         let expected = match peering.remote {
             Remote::Exactly(asn) => (asn != theirs.asn).then(|| asn.to_string()),
             Remote::AnyOther => (internal || theirs.asn == 0).then(|| "another than the nodes'".into()),

@@ -149,6 +149,17 @@ fn only_differences_are_sent_unless_the_router_asks_again() {
 }
 
 #[test]
+fn only_the_next_hop_of_an_agreed_family_matters() {
+    for (families, continues) in [(&[Family::V4][..], true), (&Family::BOTH, false)] {
+        let router = Open { families: families.iter().copied().collect(), ..router() };
+        assert_eq!(
+            established(speaker(64512, "192.0.2.11"), &router).set_next_hops(vec!["2001:db8::99".parse().unwrap()]),
+            continues
+        );
+    }
+}
+
+#[test]
 fn many_routes_with_the_most_communities_fit_into_valid_messages() {
     let speaker = &mut established(speaker(64512, "fe80::2"), &Open { extended_next_hop: true, ..router() });
     let communities = (0..MAX_ON_ROUTE as u32).map(|it| Community::Large(it, 0, 0)).collect();

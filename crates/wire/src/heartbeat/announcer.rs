@@ -19,6 +19,11 @@ impl Announcer {
         self.0.extend(addresses.into_iter().map(|address| (*address, (at, 0))));
     }
 
+    /// Starts anew unless announcements are under way, which bounds a quarrel with another program.
+    pub fn defend(&mut self, at: Duration, address: IpAddr) {
+        self.0.entry(address).or_insert((at, 0));
+    }
+
     /// The addresses to announce now. Those that are not `held` are forgotten.
     pub fn due(&mut self, now: Duration, alone: bool, held: impl Fn(&IpAddr) -> bool) -> Vec<IpAddr> {
         let (times, mut due) = (if alone { &TIMES[..WHILE_ALONE] } else { &TIMES }, Vec::new());

@@ -269,13 +269,35 @@ fn frr_takes_both_families_over_an_unnumbered_link(world: &World) {
 
 fn a_restart_keeps_routes_and_flows_and_bfd_removes_a_dead_node(world: &World) {
     let bfd = "protocol bfd { interface \"*\" { interval 300 ms; multiplier 3; }; }";
-    let _bird = bird(world, &(sessions("198.18.0.1", 64512, "bfd on; graceful restart aware;") + bfd));
+    let bird = bird(world, &(sessions("198.18.0.1", 64512, "bfd on; graceful restart aware;") + bfd));
     world.apply(&[router("bird", json!({"bfd": {}, "holdSeconds": 240})), routed(json!([{}]))]);
     let addresses = start_service(world, "lasting");
     is_spread(world, &addresses, ALL);
     bfd_is_up(world);
     restarts_change_nothing(world, &addresses);
     a_dead_node_loses_its_routes(world, addresses[0]);
+
+    // Neither new timers nor a mistake reset a session.
+    let log = || std::fs::read_to_string(world.host("node1").log_path("agent")).unwrap().matches("BGP with").count();
+    let (before, slower) = (log(), json!({"bfd": {"transmitMilliseconds": 400, "multiplier": 4}, "holdSeconds": 240}));
+    world.apply(&[router("bird", slower.clone())]);
+    shows(&bird, "show bfd sessions", &["1.600"]);
+    world.apply(&[router("bird", merged(slower.clone(), json!({"communities": ["typo"]})))]);
+    says(world, "bgprouter/bird", "Ready", "Invalid", "keep the last valid settings");
+    world.apply(&[router("bird", slower)]);
+    says(world, "bgprouter/bird", "Ready", "Established", "");
+    assert_eq!(log(), before);
+
+    world.kubectl("cordon node3");
+    becomes(true, || {
+        world.host("node3").sh("cat /var/lib/marline/election.json").unwrap().contains("\"departing\":true")
+    });
+    hosts::stop_agent(world, "node3", Signal::SIGTERM);
+    becomes(true, || !next_hops(world, addresses[0]).contains("node3"));
+    assert!(world.host("router").log_tail("bird").contains("v4node3: Received: Administrative shutdown"));
+    hosts::start_agent(world.host("node3"));
+    world.kubectl("uncordon node3");
+    is_spread(world, &addresses, ALL);
 
     // An agent that starts while the API server is away announces what it did before.
     hosts::without_api_server(world, || {
@@ -297,7 +319,9 @@ fn a_hundred_services_come_and_go_without_a_reset(world: &World) {
     let counts = || {
         [1, 2, 3].map(|node| {
             let details = bird.ask(&format!("show protocols all v4node{node}")).unwrap();
-            let received = |row| details.lines().find_map(|line| line.trim().strip_prefix(row)?.split_whitespace().next()?.parse().ok());
+            let received = |row| {
+                details.lines().find_map(|line| line.trim().strip_prefix(row)?.split_whitespace().next()?.parse().ok())
+            };
             ["Import updates:", "Import withdraws:"].map(|row| -> u32 { received(row).unwrap() })
         })
     };

@@ -4,8 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use marline_lab::Failure;
-use marline_model::net::Protocol;
+use marline_model::net::{Family, Protocol};
 use marline_peers::hetzner::{Mishap, Mock, READ_ONLY_TOKEN, TOKEN};
+use nix::sys::signal::Signal;
 
 use super::*;
 
@@ -13,6 +14,7 @@ crate::tests![
     each_floating_ip_is_on_the_server_of_its_holder,
     each_reason_why_a_floating_ip_is_not_attached_shows_and_clears,
     the_apis_refusals_are_overcome_and_other_addresses_never_touched,
+    a_restart_moves_nothing_where_nodes_share_no_subnet,
 ];
 
 fn ours() -> Value {
@@ -153,4 +155,39 @@ fn the_apis_refusals_are_overcome_and_other_addresses_never_touched(world: &Worl
     };
     assert!(requests.iter().all(|request| request.starts_with("GET ") || is_in_use(request)), "{requests:?}");
     clean_up(world);
+}
+
+/// Gives each node's addresses these prefix lengths, in place of the `old` ones.
+fn set_lengths(world: &World, old: [u8; 2], new: [u8; 2]) {
+    for (node, at) in world.nodes.iter().flat_map(|node| [(node, 0), (node, 1)]) {
+        let (address, router) = (node.addresses[at], world.host("router").role.address(Family::BOTH[at]));
+        let (subnet, flag) = (router.trunc(), ["-4", "-6"][at]);
+        let change =
+            format!("ip address delete {address}/{} dev eth0; ip address add {address}/{} dev eth0", old[at], new[at]);
+        let routes = format!(
+            "ip {flag} route replace {subnet} dev eth0 metric 999; ip {flag} route replace default via {}",
+            router.addr()
+        );
+        world.host(&node.name).sh(&format!("{change}; {routes}")).unwrap();
+    }
+}
+
+fn a_restart_moves_nothing_where_nodes_share_no_subnet(world: &World) {
+    let mock = Mock::start(&world.lab).unwrap();
+    let id = mock.add("203.0.113.1", ours());
+    set_lengths(world, [24, 64], [32, 128]);
+    set_token(world, TOKEN);
+    add_pool(world, &mock);
+    world.apply(&[in_family("floating", "IPv4")]);
+    world.set_endpoints("floating", &world.web.iter().collect::<Vec<_>>());
+    let holder = attached(world, &mock, "floating", id);
+    let load = world.client.connect(Protocol::Tcp, (world.ingress("floating")[0], 80), PATIENCE).unwrap().load();
+    hosts::stop_agent(world, &holder, Signal::SIGTERM);
+    std::thread::sleep(Duration::from_secs(3));
+    hosts::start_agent(world.host(&holder));
+    world.await_agent(&holder);
+    assert_eq!(attached(world, &mock, "floating", id), holder);
+    load.finish("while the holder restarted");
+    clean_up(world);
+    set_lengths(world, [32, 128], [24, 64]);
 }

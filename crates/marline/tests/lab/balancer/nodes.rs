@@ -47,8 +47,22 @@ fn a_port_stays_with_the_older_service_and_passes_on_when_that_is_deleted(world:
     // The node's other ports stay its own.
     assert_eq!(world.client.ask(Protocol::Tcp, (world.nodes[0].addresses[0], PORT)).server(), Some("node1"));
 
-    world.kubectl("delete service/older");
+    // k3s leaves this behind.
+    world.kubectl(
+        r#"patch service/older -p {"metadata":{"finalizers":["service.kubernetes.io/load-balancer-cleanup"]}}"#,
+    );
+    world.kubectl("delete service/older --timeout=60s");
     answers(Protocol::Tcp, "web-2");
+
+    // Two Services can have one port if each asks for a node of its own.
+    for ((name, node), pod) in ["newer", "quic"].into_iter().zip(&world.nodes).zip(&world.web) {
+        let spec = json!({"externalTrafficPolicy": "Cluster", "ports": [{"name": "tcp", "port": 443}], "loadBalancerIP": node.addresses[0]});
+        world.apply(&[with_spec(local(name, "nodes"), spec)]);
+        world.set_endpoints(name, &[pod]);
+    }
+    let answer =
+        |node: &Net| world.client.ask(Protocol::Tcp, (node.addresses[0], 443)).server().unwrap_or("-").to_owned();
+    becomes(["web-1", "web-2", "-"], || world.nodes.iter().map(answer).collect::<Vec<_>>());
     world.delete_services("newer quic");
     world.kubectl("delete lbpool/nodes");
 }

@@ -37,6 +37,10 @@ fn replacing_a_pools_range_renumbers_only_on_request(world: &World) {
     let load = world.client.load((old[0], 80));
     world.apply(&[with("198.18.0.240/31")]);
     says(world, "service/old", ASSIGNED, "OutsidePool", "198.18.0.230 goes on working");
+    world.kubectl("annotate service/old marline.dev/assigned-pool-");
+    becomes(json!("edited"), || {
+        world.get("service/old")["metadata"]["annotations"]["marline.dev/assigned-pool"].take()
+    });
     world.apply(&[from_pool("new", "edited")]);
     assert_eq!((world.ingress("new")[0].to_string(), world.ingress("old")), ("198.18.0.240".into(), old.clone()));
     assert_eq!(world.answering(old[0]), world.holder(old[0]));

@@ -30,12 +30,24 @@ impl Allocator {
         pools.into_iter().map(|(name, _)| name)
     }
 
+    /// An address from a range stays one, even if a Node comes to list it.
+    pub(super) fn has_node_addresses(&self, request: &Request) -> bool {
+        let from_range = request
+            .origin
+            .as_deref()
+            .and_then(|pool| self.pools.get(pool))
+            .is_some_and(|(_, pool)| !pool.is_on_nodes());
+        !from_range && request.current.iter().any(|it| self.reserved.contains_key(&it.address))
+    }
+
     /// The pool of node addresses that a Service has, or that adopts the node addresses in its status.
     pub(super) fn held(&self, name: &Name, request: &Request) -> Option<&Name> {
         let origin =
             request.origin.as_deref().and_then(|pool| self.pools.get(pool)).filter(|(_, pool)| pool.is_on_nodes());
-        let on_nodes = request.current.iter().any(|it| self.reserved.contains_key(&it.address));
-        origin.map(|(pool, _)| pool).or_else(|| on_nodes.then(|| self.node_pools(name, request).next())?)
+
+        origin
+            .map(|(pool, _)| pool)
+            .or_else(|| self.has_node_addresses(request).then(|| self.node_pools(name, request).next())?)
     }
 
     /// The pool of node addresses that a Service asks for, by its name or by addresses.
@@ -43,7 +55,9 @@ impl Allocator {
         let only_nodes = request.addresses.iter().all(|address| self.reserved.contains_key(address));
         let named = |pool: &&Name| request.pool.as_deref().is_none_or(|wanted| *wanted == ***pool);
         let pools = || self.held(name, request).into_iter().chain(self.node_pools(name, request)).find(named);
-        (request.has_wish() && request.problem.is_none() && only_nodes).then(pools)?
+        let met = request.current.iter().any(|it| request.addresses.contains(&it.address))
+            && !self.has_node_addresses(request);
+        (request.has_wish() && request.problem.is_none() && only_nodes && !met).then(pools)?
     }
 
     /// Services that have their ports come first, so that none is taken away; then the older.
@@ -122,7 +136,9 @@ impl Allocator {
             ),
             _ => Verdict::bad("NoNodes", format!("No node of pool {pool} has an address of the Service's family")),
         };
-        Some(Decision { addresses, pools: (!berth.nodes.is_empty()).then(|| pool.to_string()), verdict })
+        // The record keeps the Service in its pool through a time with no node.
+        let recorded = !berth.nodes.is_empty() || request.origin.as_deref() == Some(pool);
+        Some(Decision { addresses, pools: recorded.then(|| pool.to_string()), verdict })
     }
 }
 

@@ -35,7 +35,11 @@ impl Allocator {
         for &family in &request.families {
             let current = request.current.iter().find(|it| family.has(it.address)).map(|it| Assignment {
                 address: it.address,
-                pool: self.pools.of(it).map(|(pool, _)| pool.to_string()).or_else(|| it.pool.clone()),
+                // A wish for a pool that was met stays met, wherever an edit puts the address.
+                pool: match self.pools.of(it) {
+                    Some((pool, _)) if it.pool.is_none() || it.pool != request.pool => Some(pool.to_string()),
+                    _ => it.pool.clone(),
+                },
             });
             let siblings = assignments.iter().chain(&request.current);
             let sibling_pool = siblings.filter_map(|it| it.pool.as_deref()).next();

@@ -180,7 +180,7 @@ impl Allocator {
             return (Some(wished.clone()), None);
         }
         let held = self.held(name, request).cloned();
-        if held.is_none() && !request.current.iter().any(|it| self.reserved.contains_key(&it.address)) {
+        if held.is_none() && !self.has_node_addresses(request) {
             let first = self.first_choice(name, request).filter(|(_, pool)| pool.is_on_nodes());
             return first
                 .map_or_else(|| (None, Some(self.in_ranges(name, request))), |(pool, _)| (Some(pool.clone()), None));

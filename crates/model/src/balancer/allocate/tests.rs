@@ -207,6 +207,31 @@ fn only_a_request_renumbers_a_service() {
 }
 
 #[test]
+fn no_edit_of_pools_or_nodes_moves_a_service_to_another_pool() {
+    let with = |lan: &str, other: &str, nodes: Value| json!({"lan": range(lan), "other": range(other), "nodes": {"nodeAddresses": nodes}});
+    let allocator = &mut allocator(with("198.18.0.13-198.18.0.15", "192.0.2.1", json!({})));
+    let services = [("named", from("lan")), ("plain", v4()), ("asking", asking("198.18.0.15"))];
+    let all = |allocator: &mut Allocator| {
+        services.clone().map(|(name, request)| decide(allocator, name, request, &EVERYWHERE).addresses)
+    };
+    let before = all(allocator);
+    set_pools(allocator, with("192.0.2.1", "198.18.0.13-198.18.0.15", json!({})));
+    assert_eq!([all(allocator), all(allocator)], [before.clone(), before.clone()]);
+    set_nodes(allocator, nodes(&[""; 5]));
+    assert_eq!(all(allocator), before);
+
+    set_nodes(allocator, nodes(&[""]));
+    found_with(allocator, "k3s", "198.18.0.11", v4());
+    let invalid = json!({"nodeSelectors": [{"matchExpressions": [{"key": "edge", "operator": "Is"}]}]});
+    for (nodes, expected) in
+        [(json!({}), "[198.18.0.11] Assigned"), (invalid, "[] NoNodes"), (json!({}), "[198.18.0.11] Assigned")]
+    {
+        set_pools(allocator, with("192.0.2.1", "192.0.2.2", nodes));
+        assert_eq!([apply(allocator, "k3s", v4()), apply(allocator, "k3s", v4())], [expected; 2]);
+    }
+}
+
+#[test]
 fn addresses_in_a_status_are_adopted_inside_pools_and_left_alone_outside() {
     let allocator = &mut allocator(json!({"lan": range("192.0.2.1-192.0.2.3")}));
     found_with(allocator, "in", "192.0.2.2", v4());

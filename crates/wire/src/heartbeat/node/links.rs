@@ -52,12 +52,15 @@ impl Node {
     pub fn overhear(&mut self, now: Duration, link: &str, address: IpAddr, mac: Mac) {
         let has_mac = |it: &usize| self.members[*it].record.iter().flat_map(|it| &it.links).any(|link| link.mac == mac);
         match (0..self.members.len()).find(has_mac) {
-            Some(position) if self.peers[position].in_grace(now) => {
-                let peer = &mut self.peers[position];
-                (peer.unanswered, peer.kernel_heard, peer.vouched) = (0, Some(now), true);
-                self.update_health(position, now);
+            Some(position) => self.kernel_answered(now, position),
+            // A machine outside the election has drawn one of this node's addresses to itself (RFC 5227, section 2.4).
+            None if self.plan.unit_of(address).is_some() => {
+                let unit = self
+                    .plan
+                    .unit_of(address)
+                    .filter(|_| self.others().any(|it| self.members[it].health == Health::Alive));
+                unit.into_iter().for_each(|unit| self.announcer.defend(now, unit));
             }
-            Some(_) => {}
             // Other links may lead only to this node's own containers.
             None => {
                 let link =
@@ -68,6 +71,22 @@ impl Node {
                     self.witnesses.hear(now, &link.name, mac, question);
                 }
             }
+        }
+    }
+
+    /// The machine at `address` has answered an [`Action::Ping`].
+    pub fn echoed(&mut self, now: Duration, address: IpAddr) {
+        self.others()
+            .find(|it| self.peers[*it].paths.first() == Some(&address))
+            .into_iter()
+            .for_each(|it| self.kernel_answered(now, it));
+    }
+
+    fn kernel_answered(&mut self, now: Duration, position: usize) {
+        let peer = &mut self.peers[position];
+        if peer.in_grace(now) {
+            (peer.unanswered, peer.kernel_heard, peer.vouched) = (0, Some(now), true);
+            self.update_health(position, now);
         }
     }
 
@@ -99,7 +118,8 @@ impl Node {
         paths
     }
 
-    /// Asks the kernel of a restarting peer, on the link that it announces on if that has an address.
+    /// Asks the kernel of a restarting peer, on the link that it announces on if that has an address. Where nodes share
+    /// no subnet, as in most clouds, it is pinged.
     pub(super) fn probe_kernel(&mut self, now: Duration, position: usize) {
         let Some(record) = self.members[position].record.as_ref().filter(|_| self.peers[position].in_grace(now)) else {
             return;
@@ -112,6 +132,7 @@ impl Node {
                 Some(Action::Probe { link: link.name.clone(), to, question: question(link, target)? })
             },
         );
-        self.actions.extend(probe);
+        let ping = self.peers[position].paths.first().filter(|_| !record.claims.is_empty()).map(|to| Action::Ping(*to));
+        self.actions.extend(probe.or(ping));
     }
 }

@@ -50,6 +50,8 @@ pub enum Action {
         address: IpAddr,
         mac: Mac,
     },
+    /// Send an ICMP echo request. [`Node::echoed`] takes the answer.
+    Ping(IpAddr),
     /// Ask a machine for its own address. [`Node::overhear`] takes the answer.
     Probe {
         link: String,
