@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kube::Api;
 use kube::api::{Patch, PatchParams};
@@ -31,7 +31,8 @@ struct State {
 /// What the controller needs to know of this node's load balancer.
 #[derive(Clone, Default, PartialEq)]
 pub struct Balancing {
-    pub held: Vec<IpAddr>,
+    /// Each with its term.
+    pub held: BTreeMap<IpAddr, u64>,
     pub silent: Vec<String>,
     pub sessions: Vec<BgpSession>,
 }
@@ -85,7 +86,8 @@ impl Report {
     fn status(&self, mut status: MarlineNodeStatus) -> MarlineNodeStatus {
         let state = self.0.borrow();
         status.version = Some(env!("CARGO_PKG_VERSION").into());
-        status.held_addresses = state.balancing.held.iter().map(IpAddr::to_string).collect();
+        status.held_addresses = state.balancing.held.keys().map(IpAddr::to_string).collect();
+        status.held_terms = state.balancing.held.values().map(|term| (*term).try_into().unwrap_or(i64::MAX)).collect();
         (status.silent_nodes, status.bgp) = (state.balancing.silent.clone(), state.balancing.sessions.clone());
         for (part, (verdict, _)) in &state.parts {
             verdict.record(&mut status.conditions, part.condition(), None, jiff::Timestamp::now());
@@ -101,6 +103,7 @@ pub async fn publish(mut context: Context) -> anyhow::Result<()> {
     let mut stored = context.cluster.mirror(api.clone(), only_own, |object| object.status.unwrap_or_default());
     let mut reports = context.report.0.subscribe();
     let apply = PatchParams::apply("marline-agent").force();
+    let mut in_reach = false;
     loop {
         if let (Some(view), Some(stored)) =
             (context.view().filter(|view| view.nodes.contains_key(name.as_str())), stored.get())
@@ -108,6 +111,19 @@ pub async fn publish(mut context: Context) -> anyhow::Result<()> {
             let stored = stored.get(name.as_str());
             let status = context.report.status(stored.cloned().unwrap_or_default());
             if Some(&status) != stored {
+                // What a node that is cut off believes must not wait in a socket, and arrive once it is wrong.
+                let accuses =
+                    status.silent_nodes.iter().any(|node| stored.is_none_or(|it| !it.silent_nodes.contains(node)));
+                if accuses && !std::mem::take(&mut in_reach) {
+                    let asked = Instant::now();
+                    _ = context.cluster.client.apiserver_version().await;
+                    // After a wait, the peers may be back too, and a moment's heartbeats will show it.
+                    if asked.elapsed() > PAUSE {
+                        tokio::time::sleep(2 * PAUSE).await;
+                    }
+                    in_reach = true;
+                    continue;
+                }
                 // The Node owns the object, so that they are deleted together.
                 let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": view.node.uid});
                 let metadata = json!({"name": name, "ownerReferences": [owner]});
@@ -128,6 +144,7 @@ pub async fn publish(mut context: Context) -> anyhow::Result<()> {
                 tokio::time::sleep(PAUSE).await;
             }
         }
+        in_reach = false;
         tokio::select! {
             _ = reports.changed() => {}
             () = stored.changed() => {}

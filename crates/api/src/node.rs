@@ -31,6 +31,9 @@ pub struct MarlineNodeStatus {
     /// The LoadBalancer addresses that this node answers ARP and NDP for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held_addresses: Vec<String>,
+    /// For each of them, a number that rose when this node took it over from another.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_terms: Vec<i64>,
     /// Up to 16 of the nodes whose heartbeats this one misses.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub silent_nodes: Vec<String>,

@@ -30,8 +30,8 @@ pub struct Candidate {
     observed: RefCell<(Option<String>, Instant)>,
     valid_until: Cell<Instant>,
     in_contact: Arc<AtomicBool>,
-    /// When the last request that reached the API server was sent.
-    touched: Cell<Option<Instant>>,
+    /// When the API server last answered, and from when on the watches will have recovered from its last silence.
+    touched: Cell<Option<(Instant, Instant)>>,
 }
 
 impl Candidate {
@@ -66,7 +66,9 @@ impl Candidate {
 
     /// Whether the API server has answered lately, so that the watches are likely to be current.
     pub fn is_in_touch(&self) -> bool {
-        self.touched.get().is_some_and(|touched| touched.elapsed() < OVERDUE + RETRY)
+        self.touched
+            .get()
+            .is_some_and(|(touched, recovered)| touched.elapsed() < OVERDUE && Instant::now() >= recovered)
     }
 
     /// Tries to become the leader for as long as the present one is `overdue`, or is not.
@@ -118,7 +120,11 @@ impl Candidate {
         match result {
             Ok(won) => {
                 self.cluster.reached();
-                self.touched.set(Some(started));
+                // TCP waits for about as long as a silence has lasted before it sends again.
+                let now = Instant::now();
+                let (touched, recovered) = self.touched.get().unwrap_or((now, now));
+                let silence = Some(now - touched).filter(|silence| *silence >= OVERDUE);
+                self.touched.set(Some((now, silence.map_or(recovered, |silence| now + silence.min(VALID_FOR)))));
                 self.valid_until.set(if won { started + VALID_FOR } else { started });
             }
             // Another controller wrote first.

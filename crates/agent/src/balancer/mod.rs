@@ -187,13 +187,13 @@ impl Balancer {
         (self.state.claims, self.state.peers) = (outputs.claims.clone(), outputs.peers.clone());
         let plan = self.state.plan.clone().unwrap_or_default();
         let new = Balancing {
-            held: outputs.claims.keys().flat_map(|unit| plan.in_use(*unit)).collect(),
+            held: outputs.claims.iter().flat_map(|(unit, term)| plan.in_use(*unit).map(|it| (it, *term))).collect(),
             silent: outputs.silent.iter().take(SILENT_NAMED).map(|name| name.to_string()).collect(),
             sessions: self.bgp_outputs.borrow().values().cloned().collect(),
         };
         let old = std::mem::replace(&mut self.reported, new.clone());
         for (what, these, those) in [("now holds", &new.held, &old.held), ("no longer holds", &old.held, &new.held)] {
-            let others = these.iter().filter(|address| those.binary_search(address).is_err());
+            let others = these.keys().filter(|address| !those.contains_key(address));
             others.for_each(|address| tracing::info!("LoadBalancer: this node {what} {address}"));
         }
         for session in new.sessions.iter().filter(|session| !old.sessions.contains(session)) {
@@ -217,7 +217,7 @@ impl Balancer {
             return Ok(());
         }
         let saved = self.save();
-        let held = self.reported.held.iter().map(|address| IpNet::from(*address));
+        let held = self.reported.held.keys().map(|address| IpNet::from(*address));
         let drawn = IpNet::aggregate(&held.chain(self.state.routed.iter().copied()).collect());
         if self.guarded.take().is_none_or(|guarded| guarded != drawn) {
             if drawn.is_empty() {

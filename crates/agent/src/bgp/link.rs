@@ -176,7 +176,7 @@ impl Link {
             Order::Remove => speaker.end(&Notification::REMOVED),
         }
         if matches!(*self.orders.borrow(), Order::Restart)
-            && let Some(mut detector) = self.detector.take()
+            && let Some(detector) = &mut self.detector
         {
             detector.pauses = speaker.ended().is_none();
         }

@@ -1,5 +1,6 @@
 //! From where a Service is announced, or why it is not: what the nodes report, set against what they should do.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
@@ -18,14 +19,16 @@ const NAMED: usize = 5;
 /// What a node's agent last said.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    pub held: Vec<IpAddr>,
+    /// Each with its term.
+    pub held: Vec<(IpAddr, i64)>,
     pub silent: Vec<String>,
     pub sessions: Vec<BgpSession>,
 }
 
 impl From<MarlineNodeStatus> for Report {
     fn from(status: MarlineNodeStatus) -> Self {
-        let held = status.held_addresses.iter().filter_map(|address| address.parse().ok()).collect();
+        let held = status.held_addresses.iter().zip(status.held_terms.into_iter().chain(std::iter::repeat(0)));
+        let held = held.filter_map(|(address, term)| Some((address.parse().ok()?, term))).collect();
         Self { held, silent: status.silent_nodes, sessions: status.bgp }
     }
 }
@@ -41,7 +44,8 @@ pub struct Standings<'a> {
 
 impl<'a> Standings<'a> {
     /// A node that fails leaves its last report behind, and one that is cut off from its peers claims everything. So
-    /// of those that claim an address, the holder is the one that the fewest others miss.
+    /// of those that claim an address, the holder is the one that the fewest others miss, and then the one
+    /// that took it last.
     pub fn new(cluster: Cluster<'a>, services: &BTreeMap<Name, Balanced>, reports: &'a BTreeMap<Name, Report>) -> Self {
         let plan = plan(cluster, services);
         let ready = |name: &Name| cluster.nodes.get(name).is_some_and(|node| node.ready);
@@ -51,12 +55,15 @@ impl<'a> Standings<'a> {
             *all.missed.entry(node.as_str()).or_default() += 1;
         }
         members.retain(|(name, _)| cluster.nodes.get(*name).is_some_and(|node| !all.is_lost(name, node)));
-        members.sort_by_key(|(name, _)| (all.missed.get(&***name).copied(), !ready(name)));
+        let mut best = HashMap::new();
         for (name, report) in members {
-            let allowed =
-                |address: &&IpAddr| all.plan.unit_of(**address).is_some_and(|unit| all.plan.allows(unit, name));
-            report.held.iter().filter(allowed).for_each(|address| _ = all.holders.entry(*address).or_insert(name));
+            let allowed = |address: IpAddr| all.plan.unit_of(address).is_some_and(|unit| all.plan.allows(unit, name));
+            for (address, term) in report.held.iter().filter(|(address, _)| allowed(*address)) {
+                let claim = (all.missed.get(&**name).copied(), !ready(name), Reverse(*term), name);
+                best.entry(*address).and_modify(|so_far| *so_far = claim.min(*so_far)).or_insert(claim);
+            }
         }
+        all.holders = best.into_iter().map(|(address, (.., name))| (address, name)).collect();
         all
     }
 
@@ -322,6 +329,8 @@ mod tests {
                 "true Announced: 192.0.2.1 of pool p is held by b"
             );
         }
+        let returned = json!({"a": claims(&[]), "b": {"heldAddresses": ["192.0.2.1"], "heldTerms": [2]}});
+        assert!(standing(json!({}), "", Served::Everywhere, returned).ends_with("held by b"));
         let both = standing(json!({"announce": ["Layer2", "BGP"]}), "", Served::Everywhere, json!({"c": claims(&[])}));
         assert!(both.starts_with("true PartlyAnnounced: No node that could") && both.ends_with("held by c"), "{both}");
     }

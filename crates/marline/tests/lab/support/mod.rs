@@ -37,11 +37,7 @@ pub fn lab_name(purpose: &str) -> Name {
 #[track_caller]
 pub fn eventually<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
     let attempt = || attempt().map_err(|error| anyhow::anyhow!("{error:?}"));
-    match marline_lab::wait_until(
-        what,
-        Duration::from_secs(std::env::var("PAT").map_or(90, |it| it.parse().unwrap())),
-        attempt,
-    ) {
+    match marline_lab::wait_until(what, Duration::from_secs(90), attempt) {
         Ok(value) => value,
         Err(error) => panic!("{error:#}"),
     }
