@@ -73,7 +73,7 @@ const SUITES: [Suite; 6] = [
         tests: &[paths::TESTS, hosts::TESTS, flows::WITH_HOST_SERVICES, differential::TESTS],
     },
     Suite {
-        name: "balancer",
+        name: "lb",
         start: hosts::start,
         tests: &[
             balancer::pools::WITH_HOST_SERVICES,
@@ -86,7 +86,7 @@ const SUITES: [Suite; 6] = [
         ],
     },
     Suite {
-        name: "alone",
+        name: "only-lb",
         start: balancer::start_alone,
         tests: &[
             balancer::pools::TESTS,
