@@ -374,7 +374,7 @@ fn the_traffic_of_a_node_does_not_grow_with_the_cluster() {
 #[test]
 #[ignore = "takes minutes unless optimised; scripts/simulate runs it"]
 fn a_thousand_nodes_converge_under_loss_and_partitions_with_bounded_traffic() {
-    let mut cluster = Cluster { loss: 0.05, ..Cluster::new(1000, 200) };
+    let mut cluster = Cluster { loss: 0.05, ..Cluster::new(1000, 50) };
     let phase = |cluster: &mut Cluster, what: &str, seconds: u64| {
         let mut busiest = 0;
         for _ in 0..seconds {

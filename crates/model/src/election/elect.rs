@@ -120,13 +120,20 @@ struct Fitness {
     serving: bool,
 }
 
+const FITTEST: Fitness = Fitness { linked: true, serving: true };
+
 impl Contest<'_> {
     fn fitness(&self, member: &Member) -> Option<Fitness> {
-        let allowed = member.health != Health::Dead && self.plan.allows(self.address, &member.name);
-        let record = member.record.as_ref().filter(|_| allowed)?;
-        let own = record.links.iter().flat_map(|link| &link.addresses).map(|address| address.addr());
-        own.chain(self.plan.nodes.get(&member.name).into_iter().flatten().copied())
-            .find(|own| own.is_ipv4() == self.address.is_ipv4())?;
+        let record = member
+            .record
+            .as_ref()
+            .filter(|_| member.health != Health::Dead && self.plan.allows(self.address, &member.name))?;
+        let of_family = |own: IpAddr| own.is_ipv4() == self.address.is_ipv4();
+        let has_family = record.links.iter().flat_map(|link| &link.addresses).any(|own| of_family(own.addr()))
+            || self.plan.nodes.get(&member.name).is_some_and(|all| all.iter().copied().any(of_family));
+        if !has_family {
+            return None;
+        }
         let linked = self.plan.links(self.address, &member.name, &record.links).map(|(_, sure)| sure).max()?;
         Some(Fitness { linked, serving: record.serving })
     }
@@ -153,7 +160,7 @@ impl Step<'_> {
     fn keeps(&mut self, contest: &Contest, term: u64) -> bool {
         let Some(fitness) = contest.fitness(&self.members[self.me]) else { return false };
         let outclassed = |member: &Member| member.health == Health::Alive && contest.readiness(member) > Some(fitness);
-        if !(fitness.linked && fitness.serving) && self.members.iter().any(outclassed) {
+        if fitness < FITTEST && self.members.iter().any(outclassed) {
             return false;
         }
         // The better connected node wins, so one that was cut off takes nothing on its return.
@@ -181,6 +188,16 @@ impl Step<'_> {
         if may_live || members[self.me].reach == 0 {
             vacancy.since = self.now;
         }
+        // A step's time must not grow with the cluster, so each walk of the members below ends as early as it can.
+        let nobody = contest
+            .plan
+            .addresses
+            .get(&contest.address)
+            .and_then(|it| it.only.as_ref())
+            .is_some_and(BTreeSet::is_empty);
+        if nobody || (members[self.me].reach == 0 && contest.claimants.is_empty() && !vacancy.left) {
+            return false;
+        }
         if vacancy.ranking.is_empty() {
             if self.ranks_left == 0 {
                 return false;
@@ -189,18 +206,18 @@ impl Step<'_> {
             vacancy.ranking = (0..members.len()).collect();
             vacancy.ranking.sort_by_cached_key(|position| contest.rank(&members[*position]));
         }
-        let Some(best) = members.iter().filter_map(|member| contest.readiness(member)).max() else {
-            return false;
-        };
+        let all = || members.iter().filter_map(|member| contest.readiness(member));
+        let Some(best) = all().find(|fitness| *fitness == FITTEST).or_else(|| all().max()) else { return false };
         let line = || vacancy.ranking.iter().copied().filter(|it| contest.readiness(&members[*it]) == Some(best));
-        let ahead = line().position(|position| position == self.me).map(|ahead| ahead as u32);
         let waited = self.now.saturating_sub(vacancy.since);
+        let concerned = waited.div_duration_f64(ASK_AFTER) as usize + 1;
+        let ahead = line().take(concerned).position(|position| position == self.me).map(|ahead| ahead as u32);
         if !may_live && members[self.me].reach > 0 && ahead.is_some_and(|ahead| waited >= TAKE_AFTER * ahead) {
             return true;
         }
         // Whoever sees the holder go tells the head of the line, which may not be watching it.
         let witness = vacancy.left || !contest.claimants.is_empty();
-        if witness || ahead.is_some_and(|ahead| waited >= ASK_AFTER * ahead) {
+        if witness || ahead.is_some() {
             self.outcome.consult.extend(line().take_while(|position| *position != self.me).take(CONSULTED));
         }
         false
